@@ -1,0 +1,184 @@
+#include "core/base/child.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include "core/base/loop.h"
+
+#define REAP_INTERVAL (20 * MILLISECOND)
+
+struct queued {
+    struct letter letter; /* owns its data and descriptors */
+    size_t sent;
+};
+
+struct child {
+    struct watch watch;
+    pid_t pid;
+    child_listener *listener;
+    void *owner;
+    struct message incoming;
+    VECTOR(struct queued) outgoing;
+};
+
+/* A pid is reaped only after it has been killed, so the kill can never hit a stranger. */
+static VECTOR(pid_t) dying;
+
+static void reap(struct timer *timer)
+{
+    for (size_t i = dying.count; i-- > 0;)
+        if (waitpid(dying.at[i], NULL, WNOHANG) != 0)
+            REMOVE_AT(dying, i);
+    if (dying.count)
+        timer_start(timer, REAP_INTERVAL);
+}
+
+static struct timer reaper = {.expired = reap};
+
+pid_t spawn_role(const char *program, const char *role, const char *setting, int socket)
+{
+    VECTOR(char *) environment = {0};
+    size_t name_length = setting ? strcspn(setting, "=") + 1 : 0;
+    for (char **entry = environ; *entry; entry++)
+        if (!setting || strncmp(*entry, setting, name_length) != 0)
+            PUSH(environment, *entry);
+    PUSH(environment, (char *)setting);
+    PUSH(environment, NULL);
+
+    AUTO_FREE char *option = format(ROLE_OPTION "%s", role);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    pid_t pid;
+    int result = posix_spawn_file_actions_adddup2(&actions, socket, PARENT_FD);
+    if (result == 0)
+        result = posix_spawn_file_actions_addclosefrom_np(&actions, PARENT_FD + 1);
+    if (result == 0)
+        result = posix_spawn(&pid, program, &actions, NULL, (char *[]){"shardfs", option, NULL},
+                             environment.at);
+    posix_spawn_file_actions_destroy(&actions);
+    free(environment.at);
+    return result ? -result : pid;
+}
+
+void enter_role(const char *role)
+{
+    AUTO_FREE char *name = format("shardfs-%s", role);
+    prctl(PR_SET_NAME, name);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    /* A terminal signals the whole group, but it is for the keeper to end things in order. */
+    signal(SIGINT, SIG_IGN);
+    signal(SIGHUP, SIG_IGN);
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    /* The socket pair remembers who made it. Another parent means that one is already dead. */
+    struct ucred maker;
+    socklen_t size = sizeof(maker);
+    if (getsockopt(PARENT_FD, SOL_SOCKET, SO_PEERCRED, &maker, &size) < 0 || maker.pid != getppid())
+        _exit(EXIT_FAILURE);
+}
+
+static void drop_first_queued(struct child *child)
+{
+    struct letter *letter = &child->outgoing.at[0].letter;
+    for (size_t i = 0; i < letter->fd_count; i++)
+        close(letter->fds[i]);
+    free((void *)letter->fds);
+    free((void *)letter->data);
+    REMOVE_AT(child->outgoing, 0);
+}
+
+/* A helper that has missed a message is of no use; its end of file tells the owner. */
+static void break_off(struct child *child)
+{
+    shutdown(child->watch.fd, SHUT_RDWR);
+}
+
+static void send_queued(struct child *child)
+{
+    while (child->outgoing.count) {
+        struct queued *first = &child->outgoing.at[0];
+        int result = message_send_more(child->watch.fd, &first->letter, &first->sent);
+        if (result == -EAGAIN)
+            return;
+        if (result < 0)
+            break_off(child);
+        drop_first_queued(child);
+    }
+    loop_watch(&child->watch, EPOLLIN);
+}
+
+static void on_ready(struct watch *watch, uint32_t events)
+{
+    struct child *child = CONTAINER(watch, struct child, watch);
+    if (events & EPOLLOUT)
+        send_queued(child);
+    int result = message_receive(watch->fd, &child->incoming);
+    if (result == -EAGAIN)
+        return;
+    AUTO_MESSAGE message = child->incoming;
+    child->incoming = (struct message){0};
+    child->listener(child->owner, result < 0 ? NULL : &message);
+}
+
+int child_start(struct child **child, const char *role, const char *setting,
+                child_listener *listener, void *owner, struct error *error)
+{
+    int pair[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0)
+        return FAIL(error, errno, "cannot start the %s process: %s", role, strerror(errno));
+    AUTO_CLOSE int ours = pair[0], theirs = pair[1];
+    pid_t pid = spawn_role("/proc/self/exe", role, setting, theirs);
+    if (pid < 0)
+        return FAIL(error, -pid, "cannot start the %s process: %s", role, strerror(-pid));
+    fcntl(ours, F_SETFL, O_NONBLOCK);
+    *child = NEW(struct child, 1);
+    **child = (struct child){
+        .watch = {take_fd(&ours), on_ready}, .pid = pid, .listener = listener, .owner = owner};
+    loop_watch(&(*child)->watch, EPOLLIN);
+    return 0;
+}
+
+void child_send(struct child *child, const struct letter *letter)
+{
+    struct queued queued = {*letter, 0};
+    int result =
+        child->outgoing.count ? -EAGAIN : message_send_more(child->watch.fd, letter, &queued.sent);
+    if (result != -EAGAIN) {
+        if (result < 0)
+            break_off(child);
+        return;
+    }
+    int *fds = NEW(int, letter->fd_count);
+    for (size_t i = 0; i < letter->fd_count; i++)
+        fds[i] = fcntl(letter->fds[i], F_DUPFD_CLOEXEC, 0);
+    queued.letter.fds = fds;
+    queued.letter.data = duplicate(letter->data, letter->size);
+    PUSH(child->outgoing, queued);
+    loop_watch(&child->watch, EPOLLIN | EPOLLOUT);
+}
+
+pid_t child_pid(const struct child *child)
+{
+    return child->pid;
+}
+
+void child_stop(struct child **child)
+{
+    AUTO_FREE struct child *stopped = TAKE(*child);
+    if (!stopped)
+        return;
+    kill(stopped->pid, SIGKILL);
+    PUSH(dying, stopped->pid);
+    if (!reaper.deadline)
+        timer_start(&reaper, REAP_INTERVAL);
+    while (stopped->outgoing.count)
+        drop_first_queued(stopped);
+    free(stopped->outgoing.at);
+    message_clear(&stopped->incoming);
+    loop_close(&stopped->watch);
+}

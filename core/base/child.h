@@ -1,0 +1,28 @@
+/* A helper process, which is this same program in another role, and the messages to and from it.
+ * Nothing here blocks. Event loop only. */
+#pragma once
+
+#include "core/base/error.h"
+#include "core/base/message.h"
+
+enum { PARENT_FD = 3 }; /* where a helper finds its socket */
+#define ROLE_OPTION "--role="
+
+struct child;
+
+/* `message` is NULL once the helper has gone; the owner must then call child_stop(). */
+typedef void child_listener(void *owner, struct message *message);
+
+/* `setting` is a NAME=VALUE for the helper's environment, or NULL. */
+int child_start(struct child **child, const char *role, const char *setting,
+                child_listener *listener, void *owner, struct error *error);
+void child_send(struct child *child, const struct letter *letter);
+pid_t child_pid(const struct child *child);
+/* Kills the helper, frees `*child` and clears it. The listener is not called again. */
+void child_stop(struct child **child);
+
+/* Starts `program` in a role with `socket` as PARENT_FD. Returns its pid or a negative errno. */
+pid_t spawn_role(const char *program, const char *role, const char *setting, int socket);
+/* For a helper: names the process, and ties its life to its parent's. Changing credentials
+ * undoes the tie, so call it again afterwards. */
+void enter_role(const char *role);

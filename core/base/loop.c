@@ -1,0 +1,78 @@
+#include "core/base/loop.h"
+
+static int epoll = -1;
+static struct timer *timers; /* soonest first */
+static bool quitting;
+static int quit_status;
+
+static int epoll_fd(void)
+{
+    if (epoll < 0)
+        epoll = epoll_create1(EPOLL_CLOEXEC);
+    return epoll;
+}
+
+void loop_watch(struct watch *watch, uint32_t events)
+{
+    struct epoll_event event = {.events = events, .data.ptr = watch};
+    if (epoll_ctl(epoll_fd(), EPOLL_CTL_MOD, watch->fd, &event) < 0 &&
+        epoll_ctl(epoll_fd(), EPOLL_CTL_ADD, watch->fd, &event) < 0) {
+        log_line("cannot watch a descriptor: %s", strerror(errno));
+        _exit(EXIT_FAILURE);
+    }
+}
+
+void loop_close(struct watch *watch)
+{
+    if (watch->fd >= 0)
+        epoll_ctl(epoll_fd(), EPOLL_CTL_DEL, watch->fd, NULL);
+    close_fd(&watch->fd);
+}
+
+void timer_start(struct timer *timer, uint64_t delay_ns)
+{
+    timer_stop(timer);
+    timer->deadline = now_ns() + delay_ns;
+    struct timer **link = &timers;
+    while (*link && (*link)->deadline <= timer->deadline)
+        link = &(*link)->next;
+    timer->next = *link;
+    *link = timer;
+}
+
+void timer_stop(struct timer *timer)
+{
+    for (struct timer **link = &timers; timer->deadline && *link; link = &(*link)->next)
+        if (*link == timer) {
+            *link = timer->next;
+            break;
+        }
+    timer->deadline = 0;
+}
+
+int loop_run(void)
+{
+    for (quitting = false; !quitting;) {
+        uint64_t now = now_ns();
+        if (timers && timers->deadline <= now) {
+            struct timer *timer = timers;
+            timer_stop(timer);
+            timer->expired(timer);
+            continue;
+        }
+        /* One event at a time, so that none can refer to a watch that a callback has freed. */
+        struct epoll_event event;
+        int timeout = timers ? (int)divide_up(timers->deadline - now, MILLISECOND) : -1;
+        if (epoll_wait(epoll_fd(), &event, 1, timeout) == 1) {
+            struct watch *watch = event.data.ptr;
+            watch->ready(watch, event.events);
+        }
+    }
+    return quit_status;
+}
+
+void loop_quit(int status)
+{
+    quitting = true;
+    quit_status = status;
+}

@@ -1,0 +1,100 @@
+#include "core/base/system.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/resource.h>
+#include <time.h>
+
+#include "core/base/files.h"
+#include "core/base/text.h"
+
+uint64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
+
+double unix_time(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+/* The lowest limit in `file` from this process's cgroup up to the root. `controller` is "" for
+ * the unified hierarchy. A second number in the file divides the first, as in cpu.max. */
+static uint64_t cgroup_limit(const char *controller, const char *file)
+{
+    uint64_t lowest = UINT64_MAX;
+    AUTO_BUFFER groups = {0};
+    AUTO_FREE char *key = format(":%s:/", controller);
+    char *group = read_file("/proc/self/cgroup", MIB, &groups) ? NULL : strstr(groups.data, key);
+    if (!group)
+        return lowest;
+    group += strlen(key) - 1;
+    for (char *end = strchrnul(group, '\n'); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        AUTO_FREE char *path = format("/sys/fs/cgroup/%s%s/%s", controller, group, file);
+        AUTO_BUFFER text = {0};
+        if (read_file(path, KIB, &text) < 0)
+            continue;
+        char *rest;
+        uint64_t limit = strtoull(buffer_text(&text), &rest, 10), period = strtoull(rest, NULL, 10);
+        if (limit)
+            lowest = MIN(lowest, divide_up(limit, MAX(period, 1)));
+    }
+    return lowest;
+}
+
+unsigned usable_cpus(void)
+{
+    cpu_set_t set;
+    long count = sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set)
+                                                              : sysconf(_SC_NPROCESSORS_ONLN);
+    uint64_t quota = cgroup_limit("", "cpu.max");
+    return (unsigned)MIN((uint64_t)MAX(count, 1), quota);
+}
+
+uint64_t usable_memory(void)
+{
+    uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t unified = cgroup_limit("", "memory.max");
+    uint64_t legacy = cgroup_limit("memory", "memory.limit_in_bytes");
+    return MIN(installed, MIN(unified, legacy));
+}
+
+uint64_t raise_descriptor_limit(void)
+{
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    struct rlimit raised = {limit.rlim_max, limit.rlim_max};
+    return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised.rlim_cur : limit.rlim_cur;
+}
+
+int start_detached_thread(void *(*run)(void *), void *argument, struct error *error)
+{
+    pthread_t thread;
+    int result = pthread_create(&thread, NULL, run, argument);
+    if (result)
+        return FAIL(error, result, "cannot start a thread: %s", strerror(result));
+    pthread_detach(thread);
+    return 0;
+}
+
+int load_library(const char *name, const struct symbol *symbols, size_t count, void *table,
+                 struct error *error)
+{
+    void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return FAIL(error, ENOENT, "%s", dlerror());
+    for (size_t i = 0; i < count; i++) {
+        void *function = dlsym(library, symbols[i].name);
+        if (!function)
+            return FAIL(error, ENOSYS, "%s is too old: it has no %s; install a newer one", name,
+                        symbols[i].name);
+        memcpy((char *)table + symbols[i].offset, &function, sizeof(function));
+    }
+    return 0;
+}

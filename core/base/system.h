@@ -1,0 +1,28 @@
+/* The clock, threads, and what this process may use of the machine. Any thread. */
+#pragma once
+
+#include "core/base/error.h"
+
+#define MILLISECOND UINT64_C(1000000)
+#define SECOND UINT64_C(1000000000)
+
+uint64_t now_ns(void); /* monotonic, and the same in every process */
+double unix_time(void);
+
+/* These honour the affinity mask and the limits of the cgroup and its ancestors. */
+unsigned usable_cpus(void);
+uint64_t usable_memory(void);
+
+/* Raises the soft limit on descriptors to the hard one, and returns it. */
+uint64_t raise_descriptor_limit(void);
+
+int start_detached_thread(void *(*run)(void *), void *argument, struct error *error);
+
+/* One function to find in a library that is opened at run time. */
+struct symbol {
+    const char *name;
+    size_t offset; /* of its pointer in the caller's table */
+};
+/* Fills the table. -ENOENT if the library is absent, -ENOSYS if it lacks a function. */
+int load_library(const char *name, const struct symbol *symbols, size_t count, void *table,
+                 struct error *error);

@@ -1,0 +1,53 @@
+#include "core/hash/sha256.h"
+
+#include <openssl/evp.h>
+#include <openssl/hmac.h>
+
+#include "core/base/error.h"
+
+static void require(bool succeeded)
+{
+    if (!succeeded) {
+        log_line("OpenSSL could not compute a SHA-256");
+        _exit(EXIT_FAILURE);
+    }
+}
+
+struct sha256 *sha256_begin(void)
+{
+    EVP_MD_CTX *context = EVP_MD_CTX_new();
+    require(context && EVP_DigestInit_ex(context, EVP_sha256(), NULL));
+    return (struct sha256 *)context;
+}
+
+void sha256_add(struct sha256 *stream, const void *data, size_t size)
+{
+    require(EVP_DigestUpdate((EVP_MD_CTX *)stream, data, size));
+}
+
+struct digest sha256_end(struct sha256 *stream)
+{
+    struct digest digest;
+    require(EVP_DigestFinal_ex((EVP_MD_CTX *)stream, digest.bytes, NULL));
+    EVP_MD_CTX_free((EVP_MD_CTX *)stream);
+    return digest;
+}
+
+struct digest sha256(const void *data, size_t size)
+{
+    struct sha256 *stream = sha256_begin();
+    sha256_add(stream, data, size);
+    return sha256_end(stream);
+}
+
+struct digest hmac_sha256(const struct secret *key, const void *data, size_t size)
+{
+    struct digest digest;
+    require(HMAC(EVP_sha256(), key->bytes, sizeof(key->bytes), data, size, digest.bytes, NULL));
+    return digest;
+}
+
+bool digest_equal_in_constant_time(const struct digest *a, const struct digest *b)
+{
+    return CRYPTO_memcmp(a, b, sizeof(*a)) == 0;
+}

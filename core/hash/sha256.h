@@ -1,0 +1,18 @@
+/* SHA-256 and its HMAC, from OpenSSL. Any thread; one thread at a time for each stream. */
+#pragma once
+
+#include "core/hash/blake3.h"
+
+struct secret {
+    uint8_t bytes[32];
+};
+
+struct sha256;
+
+struct sha256 *sha256_begin(void);
+void sha256_add(struct sha256 *stream, const void *data, size_t size);
+struct digest sha256_end(struct sha256 *stream); /* frees it */
+
+struct digest sha256(const void *data, size_t size);
+struct digest hmac_sha256(const struct secret *key, const void *data, size_t size);
+bool digest_equal_in_constant_time(const struct digest *a, const struct digest *b);
