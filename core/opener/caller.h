@@ -1,0 +1,24 @@
+/* Whoever wrote `run`: their root, working directory and rights. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "core/base/error.h"
+
+enum { MAX_GROUPS = 1024 };
+
+struct caller {
+    uid_t uid;
+    gid_t gid;
+    bool reads_any_file; /* holds a capability to, in the daemon's own user namespace */
+    uint32_t group_count;
+    gid_t groups[MAX_GROUPS];
+    char cwd[PATH_MAX]; /* from the caller's root; "" if it is gone or outside */
+};
+
+/* Call this while the process is still inside its write. `*root` is the caller's to close. */
+int caller_capture(pid_t pid, uid_t uid, gid_t gid, struct caller *caller, int *root,
+                   struct error *error);
+
+/* Gives this single-threaded process the caller's rights over files, and no others, for good. */
+int caller_become(const struct caller *caller, struct error *error);

@@ -1,0 +1,46 @@
+#include "core/opener/companions.h"
+
+#include <fnmatch.h>
+
+#include "core/base/text.h"
+
+#define MAX_PACK_BYTES (256 * MIB)
+
+static const char *const patterns[] = {
+    "config.json", "*_config.json",           "tokenizer*",     "vocab*",     "merges.txt",
+    "*.model",     "special_tokens_map.json", "chat_template*", "*.tiktoken", "added_tokens.json",
+    "params.json", "normalizer.json",         "tekken.json",
+};
+
+static bool is_companion(const char *name)
+{
+    for (size_t i = 0; i < COUNT(patterns); i++)
+        if (fnmatch(patterns[i], name, FNM_PERIOD) == 0)
+            return true;
+    return false;
+}
+
+int companions_pack(const struct view *view, const char *directory)
+{
+    struct companions table = {0};
+    AUTO_BUFFER pack = {0};
+    AUTO_NAMES names = {0};
+    buffer_extend(&pack, sizeof(table));
+    if (directory)
+        view_list(view, *directory ? directory : ".", &names);
+    EACH (name, names.list) {
+        if (table.count == MAX_COMPANIONS || !is_companion(*name))
+            continue;
+        AUTO_FREE char *path = path_join(directory, *name);
+        size_t start = pack.size;
+        if (view_read(view, path, MAX_PACK_BYTES - start, &pack) < 0) {
+            buffer_cut(&pack, start);
+            continue;
+        }
+        struct companion *file = &table.files[table.count++];
+        *file = (struct companion){.offset = start, .size = pack.size - start};
+        SET_TEXT(file->name, "%s", *name);
+    }
+    memcpy(pack.data, &table, sizeof(table));
+    return sealed_file("shardfs-files", pack.data, pack.size);
+}

@@ -1,0 +1,36 @@
+/* Files as the caller sees them: no path or symlink leads out of the caller's root. Calls return
+ * a negative errno, and can hang with the user's filesystem, so only the opener makes them. */
+#pragma once
+
+#include <dirent.h>
+#include <sys/stat.h>
+
+#include "core/base/buffer.h"
+
+struct view {
+    int root;
+    const char *cwd;
+    dev_t own_mount;
+};
+
+struct names {
+    VECTOR(char *) list;
+};
+#define AUTO_NAMES SCOPED(names_free) struct names
+void names_free(struct names *names);
+
+int view_open(const struct view *view, const char *path, int flags);
+/* -EDEADLK for a path inside the mount itself. */
+int view_stat(const struct view *view, const char *path, struct stat *status);
+int require_regular(const struct stat *status);
+/* Opens a regular file for reading, without opening anything that is not one. */
+int view_open_file(const struct view *view, const char *path, struct stat *status);
+int view_read(const struct view *view, const char *path, size_t limit, struct buffer *out);
+int view_read_link(const struct view *view, const char *path, struct buffer *out);
+int view_open_directory(const struct view *view, const char *path, DIR **directory);
+/* These give sorted results: a directory's names, and a pattern's paths. */
+int view_list(const struct view *view, const char *path, struct names *names);
+void view_glob(const struct view *view, const char *pattern, struct names *paths);
+
+/* Words for any result of these calls. */
+const char *view_cause(int result);

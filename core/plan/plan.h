@@ -1,0 +1,83 @@
+/* A plan says which bytes of which shard go where. The opener drafts it; the server and the workers
+ * map it, sealed, from one memory file, so it holds offsets and no pointers. Read-only, any thread.
+ */
+#pragma once
+
+#include <sys/stat.h>
+
+#include "core/base/files.h"
+#include "core/manifest/sums.h"
+#include "core/shard/dtype.h"
+
+enum { PLAN_VERSION = 1, TENSOR_ALIGNMENT = 256, MAX_RANKS = 240 };
+
+/* Tells that a file has changed. It never stands in for the content. */
+struct file_identity {
+    uint64_t device, inode, size, modified_ns, changed_ns;
+};
+
+struct plan_shard {
+    uint64_t path, problem; /* in the text; a problem of 0 means none */
+    struct file_identity file;
+    uint64_t header, header_bytes; /* in the text: the bytes that the plan was made from */
+    uint32_t first_move, move_count;
+    uint32_t device;                 /* who reads it */
+    struct expected_sum expected[2]; /* one for each algorithm can be right */
+};
+
+/* `rows` runs of `run` bytes, `stride` apart from `offset` on, become consecutive elements of
+ * type `to` at `target` in a rank. A shard's moves are in order of offset. */
+struct move {
+    uint64_t offset, rows, run, stride, target;
+    uint64_t reach; /* the furthest that this move, or an earlier one, goes into the shard */
+    uint32_t shard, rank;
+    uint32_t from, to;
+};
+
+struct plan_rank {
+    uint32_t number, tp, pp, replica, device;
+    uint32_t first_tensor, tensor_count;
+    uint64_t span;  /* of its memory, with the padding between tensors */
+    uint64_t bytes; /* of its tensors */
+};
+
+struct plan_tensor {
+    uint64_t name, shape; /* in the text and the extents */
+    uint64_t offset, bytes;
+    uint32_t name_length, rank;
+    uint32_t dtype, dims;
+};
+
+struct plan {
+    VECTOR(struct plan_shard) shards;
+    VECTOR(struct move) moves;
+    VECTOR(struct plan_rank) ranks;
+    VECTOR(struct plan_tensor) tensors; /* by rank, then by offset */
+    VECTOR(uint64_t) extents;
+    VECTOR(char) text;
+    uint64_t metadata;      /* in the text */
+    struct mapping mapping; /* unused in a draft, which owns its vectors */
+};
+
+static inline const char *plan_text(const struct plan *plan, uint64_t at)
+{
+    return at ? plan->text.at + at : "";
+}
+
+static inline const uint64_t *plan_shape(const struct plan *plan, const struct plan_tensor *tensor)
+{
+    return tensor->dims ? plan->extents.at + tensor->shape : NULL;
+}
+
+struct file_identity file_identity(const struct stat *status);
+bool file_unchanged(const struct file_identity *identity, int fd);
+
+/* Drafting. All zeros is an empty draft. Tensors are added to the last rank. */
+uint64_t plan_add_text(struct plan *plan, const void *data, size_t size);
+int plan_add_tensor(struct plan *plan, struct plan_tensor tensor, const uint64_t *shape,
+                    uint64_t *offset, struct error *error);
+void plan_order_moves(struct plan *plan);
+int plan_seal(const struct plan *plan); /* returns the memory file */
+
+int plan_open(struct plan *plan, int fd, struct error *error); /* takes fd */
+void plan_free(struct plan *plan);

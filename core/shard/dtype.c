@@ -1,0 +1,30 @@
+#include "core/shard/dtype.h"
+
+#include <string.h>
+
+#define ROW(name, bits, dlpack) {#name, sizeof(#name) - 1, bits},
+
+static const struct {
+    const char *name;
+    size_t length;
+    unsigned bits;
+} dtypes[] = {DTYPES(ROW)};
+
+const char *dtype_name(enum dtype dtype)
+{
+    return dtypes[dtype].name;
+}
+
+unsigned dtype_bits(enum dtype dtype)
+{
+    return dtypes[dtype].bits;
+}
+
+enum dtype dtype_named(const char *name, size_t length)
+{
+    unsigned i = 0;
+    while (i < DTYPE_COUNT &&
+           (dtypes[i].length != length || memcmp(dtypes[i].name, name, length) != 0))
+        i++;
+    return (enum dtype)i;
+}
