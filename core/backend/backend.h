@@ -1,0 +1,76 @@
+/* The one interface to an adapter's memory and work. It has two implementations: CUDA and host.
+ * Any thread may use a runtime once it has called enter(); one thread at a time uses a queue. */
+#pragma once
+
+#include "core/backend/batch.h"
+#include "core/census/exposure.h"
+#include "core/hash/blake3.h"
+
+struct runtime {
+    const struct backend *backend;
+};
+
+/* One allocation that other processes can map by its descriptor. */
+struct memory {
+    struct runtime *runtime;
+    uint64_t size;    /* a multiple of the backend's granularity */
+    uint64_t address; /* for copies; 0 while it is not mapped */
+    uint64_t handle;
+    int fd;
+};
+
+/* The host side of a queue. Its owner allocates it, page-aligned; the backend may pin it. */
+struct staging {
+    uint8_t slots[SLOTS][SLOT_BYTES];
+    struct batch batches[SLOTS];
+};
+
+/* Work in a queue runs in order. */
+struct queue {
+    struct runtime *runtime;
+    struct staging *staging;
+};
+
+/* -ENOMEM means that the device is full. Any other failure means that it can not be trusted. */
+struct backend {
+    uint64_t granularity;
+    bool is_host; /* work is done when submit() returns, and frozen memory cannot change */
+
+    int (*open)(const struct exposure *device, struct runtime **runtime, struct error *error);
+    void (*close)(struct runtime *runtime);
+    int (*enter)(struct runtime *runtime, struct error *error);
+    int (*synchronize)(struct runtime *runtime, struct error *error);
+    uint64_t (*free_bytes)(struct runtime *runtime);
+
+    /* The caller sets `runtime` and `size`, and for import() `fd`. New memory reads as zeros.
+     * release() undoes either, whether or not it succeeded. */
+    int (*allocate)(struct memory *memory, struct error *error);
+    int (*import)(struct memory *memory, struct error *error);
+    void (*release)(struct memory *memory);
+    /* Ends writing, as far as the device can enforce that. */
+    int (*freeze)(struct memory *memory, struct error *error);
+    int (*download)(const struct memory *memory, uint64_t offset, size_t size, void *into,
+                    struct error *error);
+
+    int (*open_queue)(struct runtime *runtime, struct staging *staging, struct queue **queue,
+                      struct error *error);
+    void (*close_queue)(struct queue *queue);
+    /* Stages the slot's first `bytes`, then runs its batch. With 0 bytes, the batch runs on what
+     * the queue staged last. Slot and batch are the backend's until wait() returns. */
+    int (*submit)(struct queue *queue, unsigned slot, size_t bytes, struct error *error);
+    int (*wait)(struct queue *queue, unsigned slot, struct error *error);
+    /* The BLAKE3 of the memory's first `bytes`, computed where they are. NULL on the host. */
+    int (*hash)(struct queue *queue, const struct memory *memory, uint64_t bytes,
+                struct digest *digest, struct error *error);
+};
+
+extern const struct backend host_backend, cuda_backend;
+
+static inline const struct backend *backend_for(const struct identity *identity)
+{
+    return equal(identity->api, "host") ? &host_backend : &cuda_backend;
+}
+
+/* The compiled CUDA kernels. The size is 0 in a build without the toolkit. */
+extern const uint8_t cuda_kernels[];
+extern const size_t cuda_kernels_size;

@@ -1,0 +1,39 @@
+/* What a backend does to one slot of staged bytes: hash its tiles, and copy parts into ranks.
+ * Shared with the CUDA kernels, which read a batch straight from pinned memory. */
+#pragma once
+
+#include <stdint.h>
+
+#include "core/hash/blake3_core.h"
+
+enum {
+    PIECE_BYTES = 2 << 20,           /* what one slot holds of a shard; a power of two */
+    SLOT_BYTES = PIECE_BYTES + 4096, /* with room for the seams at a piece's two ends */
+    SLOTS = 4,                       /* in one queue */
+    COPY_BYTES = 64 << 10,           /* the most that one copy reads */
+    BATCH_TILES = 64 + PIECE_BYTES / TILE_BYTES,
+    BATCH_COPIES = 1024,
+    KERNEL_THREADS = TILE_CHUNKS,
+};
+
+struct tile {
+    uint64_t first_chunk;
+    uint32_t source; /* in the slot; a multiple of 64 */
+    uint32_t size;
+    uint32_t root;
+};
+
+/* `rows` runs of `run` bytes, `stride` apart, become consecutive elements at the address `target`.
+ */
+struct copy {
+    uint64_t target;
+    uint32_t source, rows, run, stride;
+    uint32_t from, to; /* dtypes; if they are equal, the bytes are copied as they are */
+};
+
+struct batch {
+    uint32_t tile_count, copy_count;
+    struct tile tiles[BATCH_TILES];
+    uint32_t digests[BATCH_TILES][8];
+    struct copy copies[BATCH_COPIES];
+};

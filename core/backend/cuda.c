@@ -1,0 +1,277 @@
+/* The CUDA backend: ranks are virtual-memory allocations, and a queue is a stream. */
+#include "core/backend/cuda.h"
+
+#include "core/base/text.h"
+#include "core/census/cuda_discovery.h"
+
+struct cuda_queue {
+    struct queue base;
+    cu_stream stream;
+    cu_event done[SLOTS];
+    cu_address staged; /* one slot's worth: the stream's order keeps its uses apart */
+    cu_address pinned; /* the host's staging, as kernels address it */
+};
+
+int cuda_fail(const struct cuda_runtime *cuda, const char *call, cu_result result,
+              struct error *error)
+{
+    return FAIL(error, result == CU_OUT_OF_MEMORY ? ENOMEM : EIO, "%s: %s", call,
+                cuda_cause(&cuda->driver, result));
+}
+
+#define STEP(name, function, ...)                                                                  \
+    do {                                                                                           \
+        cu_result result_ = cuda->driver.function(__VA_ARGS__);                                    \
+        if (result_)                                                                               \
+            return cuda_fault_report(&(struct cuda_fault){CUDA_INITIALIZATION, name,               \
+                                                          wanted->ordinal,                         \
+                                                          cuda_cause(&cuda->driver, result_)},     \
+                                     error);                                                       \
+    } while (0)
+
+static int select_device(struct cuda_runtime *cuda, const struct exposure *wanted,
+                         struct error *error)
+{
+    int count;
+    STEP("select_device", cuDeviceGetCount, &count);
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        struct cu_uuid uuid;
+        STEP("select_device", cuDeviceGet, &cuda->device, ordinal);
+        STEP("select_device", cuDeviceGetUuid_v2, &uuid, cuda->device);
+        if (ends_with(wanted->identity.physical, uuid_text("-", uuid.bytes).text))
+            return 0;
+    }
+    return cuda_fault_report(&(struct cuda_fault){CUDA_INITIALIZATION, "select_device",
+                                                  wanted->ordinal, "no device has its UUID"},
+                             error);
+}
+
+static int start(struct cuda_runtime *cuda, const struct exposure *wanted, struct error *error)
+{
+    cu_module module;
+    STEP("initialize_driver", cuInit, 0);
+    TRY(select_device(cuda, wanted, error));
+    STEP("create_client", cuDevicePrimaryCtxRetain, &cuda->context, cuda->device);
+    STEP("make_current", cuCtxSetCurrent, cuda->context);
+    STEP("load_kernels", cuModuleLoadData, &module, cuda_kernels);
+    STEP("load_kernels", cuModuleGetFunction, &cuda->run_batch, module, "run_batch");
+    STEP("load_kernels", cuModuleGetFunction, &cuda->hash_memory, module, "hash_memory");
+    return 0;
+}
+
+static void cuda_close(struct runtime *runtime)
+{
+    AUTO_FREE struct cuda_runtime *cuda = as_cuda(runtime);
+    if (cuda->context) {
+        cuda->driver.cuCtxSynchronize();
+        cuda->driver.cuDevicePrimaryCtxRelease_v2(cuda->device);
+    }
+}
+
+int cuda_open_with(const struct cuda_driver *driver, const struct exposure *device,
+                   struct runtime **runtime, struct error *error)
+{
+    struct cuda_runtime *cuda = NEW(struct cuda_runtime, 1);
+    *cuda = (struct cuda_runtime){.base = {&cuda_backend}, .driver = *driver};
+    int result = start(cuda, device, error);
+    if (result < 0)
+        cuda_close(&cuda->base);
+    else
+        *runtime = &cuda->base;
+    return result;
+}
+
+static int cuda_open(const struct exposure *device, struct runtime **runtime, struct error *error)
+{
+    /* The default of 8 hardware queues would make unrelated streams wait for one another. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+    struct cuda_driver driver;
+    TRY(cuda_driver_load(&driver, error));
+    return cuda_open_with(&driver, device, runtime, error);
+}
+
+static int cuda_enter(struct runtime *runtime, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(runtime);
+    CU(cuCtxSetCurrent, cuda->context);
+    return 0;
+}
+
+static int cuda_synchronize(struct runtime *runtime, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(runtime);
+    cu_result result = cuda->driver.cuCtxSynchronize();
+    return result ? cuda_fail(cuda, "cuCtxSynchronize", result, error) : 0;
+}
+
+static uint64_t cuda_free_bytes(struct runtime *runtime)
+{
+    size_t available = 0, total;
+    as_cuda(runtime)->driver.cuMemGetInfo_v2(&available, &total);
+    return available;
+}
+
+static int map(struct memory *memory, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(memory->runtime);
+    struct cu_access access = {{CU_LOCATION_DEVICE, cuda->device}, CU_ACCESS_READ_WRITE};
+    cu_address address;
+    CU(cuMemAddressReserve, &address, memory->size, 0, 0, 0);
+    memory->address = address;
+    CU(cuMemMap, address, memory->size, 0, memory->handle, 0);
+    CU(cuMemSetAccess, address, memory->size, &access, 1);
+    return 0;
+}
+
+static int cuda_allocate(struct memory *memory, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(memory->runtime);
+    struct cu_allocation kind = {
+        CU_ALLOCATION_PINNED, CU_HANDLE_FD, {CU_LOCATION_DEVICE, cuda->device}};
+    cu_handle handle;
+    CU(cuMemCreate, &handle, memory->size, &kind, 0);
+    memory->handle = handle;
+    TRY(map(memory, error));
+    CU(cuMemsetD8Async, memory->address, 0, memory->size, NULL);
+    CU(cuMemExportToShareableHandle, &memory->fd, handle, CU_HANDLE_FD, 0);
+    CU(cuStreamSynchronize, NULL);
+    return 0;
+}
+
+static int cuda_import(struct memory *memory, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(memory->runtime);
+    cu_handle handle;
+    CU(cuMemImportFromShareableHandle, &handle, (void *)(intptr_t)memory->fd, CU_HANDLE_FD);
+    memory->handle = handle;
+    return map(memory, error);
+}
+
+static void cuda_release(struct memory *memory)
+{
+    const struct cuda_driver *driver = &as_cuda(memory->runtime)->driver;
+    if (memory->address) {
+        driver->cuMemUnmap(memory->address, memory->size);
+        driver->cuMemAddressFree(memory->address, memory->size);
+    }
+    if (memory->handle)
+        driver->cuMemRelease(memory->handle);
+    memory->address = memory->handle = 0;
+    close_fd(&memory->fd);
+}
+
+/* CUDA has no way to make a shared handle read-only. */
+static int cuda_freeze(struct memory *memory, struct error *error)
+{
+    (void)memory;
+    (void)error;
+    return 0;
+}
+
+static int cuda_download(const struct memory *memory, uint64_t offset, size_t size, void *into,
+                         struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(memory->runtime);
+    CU(cuMemcpyDtoH_v2, into, memory->address + offset, size);
+    return 0;
+}
+
+static void cuda_close_queue(struct queue *base)
+{
+    AUTO_FREE struct cuda_queue *queue = CONTAINER(base, struct cuda_queue, base);
+    const struct cuda_driver *driver = &as_cuda(base->runtime)->driver;
+    if (queue->stream)
+        driver->cuStreamDestroy_v2(queue->stream);
+    for (size_t i = 0; i < SLOTS && queue->done[i]; i++)
+        driver->cuEventDestroy_v2(queue->done[i]);
+    if (queue->staged)
+        driver->cuMemFree_v2(queue->staged);
+    driver->cuMemHostUnregister(base->staging);
+}
+
+static int prepare_queue(struct cuda_runtime *cuda, struct cuda_queue *queue, struct error *error)
+{
+    CU(cuMemHostRegister_v2, queue->base.staging, sizeof(struct staging), CU_REGISTER_MAPPED);
+    CU(cuMemHostGetDevicePointer_v2, &queue->pinned, queue->base.staging, 0);
+    CU(cuMemAlloc_v2, &queue->staged, SLOT_BYTES);
+    CU(cuStreamCreate, &queue->stream, CU_STREAM_INDEPENDENT);
+    for (size_t i = 0; i < SLOTS; i++)
+        CU(cuEventCreate, &queue->done[i], CU_EVENT_UNTIMED);
+    return 0;
+}
+
+static int cuda_open_queue(struct runtime *runtime, struct staging *staging, struct queue **opened,
+                           struct error *error)
+{
+    struct cuda_queue *queue = NEW(struct cuda_queue, 1);
+    queue->base = (struct queue){runtime, staging};
+    int result = prepare_queue(as_cuda(runtime), queue, error);
+    if (result < 0)
+        cuda_close_queue(&queue->base);
+    else
+        *opened = &queue->base;
+    return result;
+}
+
+static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(base->runtime);
+    struct cuda_queue *queue = CONTAINER(base, struct cuda_queue, base);
+    struct batch *batch = &base->staging->batches[slot];
+    cu_address described = queue->pinned + (cu_address)((char *)batch - (char *)base->staging);
+    unsigned blocks = batch->tile_count + batch->copy_count;
+    if (bytes)
+        CU(cuMemcpyHtoDAsync_v2, queue->staged, base->staging->slots[slot], bytes, queue->stream);
+    if (blocks)
+        CU(cuLaunchKernel, cuda->run_batch, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
+           (void *[]){&queue->staged, &described, &batch->tile_count}, NULL);
+    CU(cuEventRecord, queue->done[slot], queue->stream);
+    return 0;
+}
+
+static int cuda_wait(struct queue *base, unsigned slot, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(base->runtime);
+    CU(cuEventSynchronize, CONTAINER(base, struct cuda_queue, base)->done[slot]);
+    return 0;
+}
+
+static int cuda_hash(struct queue *base, const struct memory *memory, uint64_t bytes,
+                     struct digest *digest, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(base->runtime);
+    struct cuda_queue *queue = CONTAINER(base, struct cuda_queue, base);
+    /* The tiles' digests come back in the first slot, as many at a time as it holds. */
+    const uint64_t most = PIECE_BYTES / sizeof(struct digest);
+    uint64_t tiles = MAX(1, divide_up(bytes, TILE_BYTES)), rounds = divide_up(tiles, most);
+    AUTO_FREE struct digest *parts = NEW(struct digest, rounds);
+    cu_address address = memory->address;
+    for (uint64_t round = 0, first = 0; round < rounds; round++, first += most) {
+        unsigned count = (unsigned)MIN(tiles - first, most);
+        CU(cuLaunchKernel, cuda->hash_memory, count, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
+           (void *[]){&address, &bytes, &first, &queue->pinned}, NULL);
+        CU(cuStreamSynchronize, queue->stream);
+        parts[round] = blake3_merge((struct digest *)base->staging->slots[0], count, rounds == 1);
+    }
+    *digest = blake3_merge(parts, rounds, true);
+    return 0;
+}
+
+const struct backend cuda_backend = {
+    .granularity = 2 * MIB,
+    .open = cuda_open,
+    .close = cuda_close,
+    .enter = cuda_enter,
+    .synchronize = cuda_synchronize,
+    .free_bytes = cuda_free_bytes,
+    .allocate = cuda_allocate,
+    .import = cuda_import,
+    .release = cuda_release,
+    .freeze = cuda_freeze,
+    .download = cuda_download,
+    .open_queue = cuda_open_queue,
+    .close_queue = cuda_close_queue,
+    .submit = cuda_submit,
+    .wait = cuda_wait,
+    .hash = cuda_hash,
+};

@@ -1,0 +1,6 @@
+/* Runs a batch with the processor's own instructions. Any thread. */
+#pragma once
+
+#include "core/backend/batch.h"
+
+void host_run_batch(const uint8_t *staged, struct batch *batch);

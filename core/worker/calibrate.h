@@ -1,0 +1,8 @@
+/* Times real transfers through a lane, and holds the device's digests against the host's, so that
+ * a timing is also proof of health. */
+#pragma once
+
+#include "core/route/share.h"
+#include "core/worker/pool.h"
+
+int calibrate(struct queue *queue, struct timing *timing, struct error *error);

@@ -1,0 +1,45 @@
+/* What the server asks of a worker. A worker keeps nothing that a job's result needs: memory is
+ * named by an id, but always comes with its descriptor, so a new worker can take over. */
+#pragma once
+
+#include "core/plan/board.h"
+
+enum request_type {
+    WORKER_OPEN,      /* an exposure; always the first request */
+    WORKER_CALIBRATE, /* answers with a timing, having checked the device's results */
+    WORKER_ALLOCATE,  /* a memory_request; answers with the descriptor */
+    WORKER_STREAM,    /* a stream_request; the plan, board and feed, then each rank's memory */
+    WORKER_FREEZE,    /* a memory_request and the memory; answers with its digest, on a GPU */
+    WORKER_READ,      /* a memory_request, spans, and the memory; answers with the bytes */
+    /* These two get no answer. */
+    WORKER_RELEASE, /* the message's id is the memory's */
+    WORKER_CANCEL,  /* the message's id is the request's */
+};
+
+/* An answer has the id of its request. */
+enum answer_type { WORKER_DONE, WORKER_FAILED /* a worker_failure */ };
+
+struct memory_request {
+    uint64_t id, size;
+    uint64_t used; /* the bytes to hash */
+};
+
+struct span {
+    uint64_t offset, size;
+};
+
+/* The worker reads those of the device's shards that the board wants.
+ * With no ranks it only hashes them. A rank that they do not reach has id 0 and no descriptor. */
+struct stream_request {
+    uint32_t device, rank_count;
+    struct memory_request ranks[MAX_RANKS];
+};
+
+enum { STREAM_PLAN, STREAM_BOARD, STREAM_FEED, STREAM_FIRST_RANK };
+
+struct worker_failure {
+    struct fault fault;
+    uint64_t free_bytes; /* after -ENOMEM */
+};
+
+int worker_main(void);

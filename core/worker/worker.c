@@ -1,0 +1,195 @@
+/* The worker: one adapter's process. Its first thread prepares each request in the order that they
+ * came, and gives the slow part of one a thread of its own. */
+#include "core/base/child.h"
+#include "core/base/system.h"
+#include "core/worker/calibrate.h"
+#include "core/worker/memories.h"
+#include "core/worker/stream.h"
+
+struct task {
+    struct message request;
+    struct memory *memories[MAX_RANKS];
+    struct stream *stream;
+    struct buffer answer;
+    int answer_fd;
+    struct worker_failure failure;
+};
+
+static struct runtime *runtime;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for `streaming` */
+static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER;
+static VECTOR(struct task *) streaming;
+
+static int open_device(struct task *task, struct error *error)
+{
+    const struct exposure *device = task->request.data;
+    TRY(backend_for(&device->identity)->open(device, &runtime, error));
+    return pool_start(runtime, error);
+}
+
+static int allocate_rank(struct task *task, struct error *error)
+{
+    TRY(memories_allocate(runtime, task->request.data, &task->memories[0], error));
+    task->answer_fd = task->memories[0]->fd;
+    return 0;
+}
+
+static int map_rank(struct task *task, struct error *error)
+{
+    return memories_get(runtime, task->request.data, &task->request.fds[0], true,
+                        &task->memories[0], error);
+}
+
+static int read_spans(struct task *task, struct error *error)
+{
+    const struct span *span = (const void *)((const struct memory_request *)task->request.data + 1);
+    const char *end = (const char *)task->request.data + task->request.header.size;
+    for (; (const char *)span < end; span++)
+        TRY(runtime->backend->download(task->memories[0], span->offset, span->size,
+                                       buffer_extend(&task->answer, span->size), error));
+    return 0;
+}
+
+static int time_device(struct task *task, struct error *error)
+{
+    struct lane *lane;
+    TRY(pool_take(1, &lane, error));
+    int result = calibrate(lane->queue, buffer_extend(&task->answer, sizeof(struct timing)), error);
+    pool_give(lane);
+    return result;
+}
+
+static int freeze_rank(struct task *task, struct error *error)
+{
+    const struct memory_request *request = task->request.data;
+    task->failure.fault.phase = PHASE_RETIRE;
+    TRY(runtime->backend->freeze(task->memories[0], error));
+    if (!runtime->backend->hash)
+        return 0;
+    struct lane *lane;
+    TRY(pool_take(1, &lane, error));
+    int result = runtime->backend->hash(lane->queue, task->memories[0], request->used,
+                                        buffer_extend(&task->answer, sizeof(struct digest)), error);
+    pool_give(lane);
+    return result;
+}
+
+static int prepare_stream(struct task *task, struct error *error)
+{
+    const struct stream_request *request = task->request.data;
+    int *fds = task->request.fds;
+    TRY(stream_open(&task->stream, runtime, request->device, take_fd(&fds[STREAM_PLAN]),
+                    take_fd(&fds[STREAM_BOARD]), take_fd(&fds[STREAM_FEED]), error));
+    task->stream->rank_count = request->rank_count;
+    for (uint32_t i = 0, next = STREAM_FIRST_RANK; i < request->rank_count; i++) {
+        if (!request->ranks[i].id)
+            continue;
+        TRY(memories_get(runtime, &request->ranks[i], &fds[next++], false, &task->memories[i],
+                         error));
+        task->stream->targets[i] = task->memories[i]->address;
+    }
+    pthread_mutex_lock(&lock);
+    PUSH(streaming, task);
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+static int run_stream(struct task *task, struct error *error)
+{
+    stream_run(task->stream, &task->failure.fault);
+    return error->code;
+}
+
+static void cancel(uint64_t id)
+{
+    pthread_mutex_lock(&lock);
+    EACH (task, streaming)
+        if ((*task)->request.header.id == id)
+            stream_stop((*task)->stream, NULL);
+    pthread_mutex_unlock(&lock);
+}
+
+static const struct handler {
+    int (*prepare)(struct task *task, struct error *error); /* in order, on the first thread */
+    int (*run)(struct task *task, struct error *error);
+} handlers[] = {
+    [WORKER_OPEN] = {open_device},
+    [WORKER_CALIBRATE] = {NULL, time_device},
+    [WORKER_ALLOCATE] = {allocate_rank},
+    [WORKER_STREAM] = {prepare_stream, run_stream},
+    [WORKER_FREEZE] = {map_rank, freeze_rank},
+    [WORKER_READ] = {map_rank, read_spans},
+};
+
+static void answer(const struct task *task, int result)
+{
+    struct letter letter = {WORKER_DONE,       task->request.header.id, task->answer.data,
+                            task->answer.size, &task->answer_fd,        task->answer_fd >= 0};
+    if (result < 0)
+        letter = (struct letter){WORKER_FAILED, letter.id, &task->failure, sizeof(task->failure)};
+    pthread_mutex_lock(&sending);
+    message_send(PARENT_FD, &letter);
+    pthread_mutex_unlock(&sending);
+}
+
+static void finish(struct task *task, int result)
+{
+    /* Running out of something is the job's misfortune, and says nothing against the device. */
+    if (result < 0 && (result == -ENOMEM || result == -EMFILE || result == -EAGAIN))
+        task->failure.fault.phase = PHASE_NONE;
+    if (result == -ENOMEM && runtime)
+        task->failure.free_bytes = runtime->backend->free_bytes(runtime);
+    pthread_mutex_lock(&lock);
+    REMOVE(streaming, task);
+    pthread_mutex_unlock(&lock);
+
+    /* Borrowed ranks are unmapped before the answer, so that their owner can seal them. */
+    for (size_t i = 0; i < MAX_RANKS; i++)
+        memories_drop(&task->memories[i]);
+    message_clear(&task->request);
+    answer(task, result);
+    if (task->stream)
+        stream_release(task->stream);
+    buffer_free(&task->answer);
+    free(task);
+}
+
+static void *run_task(void *argument)
+{
+    struct task *task = argument;
+    struct error *error = &task->failure.fault.error;
+    int result = runtime->backend->enter(runtime, error);
+    finish(task, result < 0 ? result : handlers[task->request.header.type].run(task, error));
+    return NULL;
+}
+
+static void start(struct task *task)
+{
+    const struct handler *handler = &handlers[task->request.header.type];
+    struct error *error = &task->failure.fault.error;
+    task->answer_fd = -1;
+    task->failure.fault.phase = PHASE_SUBMIT;
+    int result = handler->prepare ? handler->prepare(task, error) : 0;
+    if (result == 0 && handler->run && (result = start_detached_thread(run_task, task, error)) == 0)
+        return;
+    bool unopened = task->request.header.type == WORKER_OPEN && result < 0;
+    finish(task, result);
+    if (unopened)
+        _exit(EXIT_FAILURE);
+}
+
+int worker_main(void)
+{
+    for (;;) {
+        AUTO_FREE struct task *task = NEW(struct task, 1);
+        if (message_receive(PARENT_FD, &task->request) < 0)
+            _exit(EXIT_SUCCESS);
+        const struct message_header *header = &task->request.header;
+        if (header->type < COUNT(handlers)) {
+            start(TAKE(task));
+            continue;
+        }
+        (header->type == WORKER_RELEASE ? memories_forget : cancel)(header->id);
+        message_clear(&task->request);
+    }
+}
