@@ -1,0 +1,11 @@
+libshardfs = library(
+  'shardfs', 'attach.c', 'dlpack.c', 'gpu.c',
+  include_directories: top,
+  dependencies: system,
+  gnu_symbol_visibility: 'hidden',
+  version: meson.project_version(),
+  soversion: '0',
+  install: true,
+)
+install_headers('shardfs.h')
+import('pkgconfig').generate(libshardfs, description: 'Attach to tensors that shardfs keeps resident')

@@ -1,0 +1,90 @@
+"""Submitting jobs and waiting for them, through the mount's files."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import select
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ._errors import JobFailed, ShardfsError
+
+StrPath = str | os.PathLike[str]
+
+_SUM_LINE = re.compile(r"\\?([0-9a-fA-F]{64}[ \t]|(SHA256|BLAKE3) \()")
+
+
+def _read(job: Path, name: str) -> str:
+    return (job / name).read_text(encoding="utf-8").strip()
+
+
+def _lines(paths: Iterable[StrPath], options: dict[str, object]) -> Iterator[str]:
+    for key, value in options.items():
+        values = list(value) if isinstance(value, (list, tuple)) else [value]
+        if key == "adapters":
+            values = [",".join(map(str, values))]
+        for item in values:
+            if item is not None:
+                yield f"{key}={str(item).removeprefix('torch.') if key == 'dtype' else item}"
+    for path in map(os.fspath, paths):
+        looks_special = re.match(r"\s|#|[\w-]+\s*=|(?i:run)\s*$", path)
+        yield f"./{path}" if looks_special and not _SUM_LINE.match(path) else path
+
+
+def submit(mount: StrPath, name: str, paths: StrPath | Iterable[StrPath], **options: object) -> Path:
+    """Make the job if need be, start it, and return its directory."""
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,64}", name) or name in (".", ".."):
+        raise ValueError(f"a job's name is 1 to 64 of A-Za-z0-9._-, not {name!r}")
+    if not (Path(mount) / "gpus" / "census.json").exists():
+        raise ShardfsError(errno.ENOENT, f"{mount} is not a shardfs mount")
+    lines = list(_lines([paths] if isinstance(paths, (str, os.PathLike)) else paths, options))
+    for line in lines:
+        if "\n" in line:
+            raise ValueError(f"a manifest line cannot hold a newline: {line!r}")
+    job = Path(mount) / "jobs" / name
+    job.mkdir(exist_ok=True)
+    try:
+        (job / "manifest").write_bytes(os.fsencode("\n".join([*lines, "run", ""])))
+    except OSError as error:
+        raise ShardfsError(error.errno, _read(job, "error") or str(error)) from None
+    return job
+
+
+def wait(job_dir: StrPath, timeout: float | None = None) -> str:
+    """Wait for a job to end, and return its summary. Raise JobFailed if it fails.
+
+    With `timeout`, the job need not exist or have been started yet.
+    """
+    job = Path(job_dir)
+    deadline = None if timeout is None else time.monotonic() + timeout
+    while True:
+        left = None if deadline is None else max(deadline - time.monotonic(), 0)
+        try:
+            with open(job / "wait", "rb", buffering=0) as stream:
+                poller = select.poll()
+                poller.register(stream, select.POLLIN)
+                if poller.poll(None if left is None else min(left * 1000, 2**31 - 1)):
+                    return _outcome(job, stream.fileno())
+        except FileNotFoundError:
+            if left is None:
+                raise
+        except ShardfsError as error:
+            if left is None or error.errno != errno.EAGAIN:
+                raise
+        if left == 0:
+            raise TimeoutError(errno.ETIMEDOUT, f"{job} was not done within {timeout} s")
+        time.sleep(0.01)
+
+
+def _outcome(job: Path, fd: int) -> str:
+    text = os.read(fd, 65536).decode().strip()
+    try:
+        os.read(fd, 1)
+    except OSError:
+        if text.startswith(f"job {job.resolve().name} is a draft"):
+            raise ShardfsError(errno.EAGAIN, text) from None
+        raise JobFailed(errno.EIO, text) from None
+    return text

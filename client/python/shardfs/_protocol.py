@@ -1,0 +1,123 @@
+"""The client's side of the attach protocol. client/protocol.h has the layouts."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import socket
+import struct
+from typing import NamedTuple
+
+from . import _cuda
+from ._errors import JobFailed, ShardfsError
+
+_MAGIC = 0x53464853
+_VERSION = 1
+_KIND_CUDA = 1
+_REQUEST = struct.Struct("<IIII")
+_REPLY = struct.Struct("<IIiIQQQ16s968s")
+_ROW = struct.Struct("<QQQQII16s")
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+
+class HostMemory(mmap.mmap):
+    """A private mapping that holds the lease for as long as any buffer refers to it."""
+
+    lease: socket.socket
+
+    def __del__(self) -> None:
+        if hasattr(self, "lease"):
+            self.lease.close()
+
+
+def _explain_absence(job_dir: str) -> ShardfsError:
+    try:
+        with open(f"{job_dir}/state") as state_file, open(f"{job_dir}/error") as error_file:
+            state, reason = state_file.read().strip(), error_file.read().strip()
+    except FileNotFoundError:
+        return ShardfsError(errno.ENOENT, f"{job_dir} is not a job of a shardfs mount")
+    if state == "failed":
+        return JobFailed(errno.EIO, reason)
+    if state == "done":
+        return ShardfsError(errno.ENOENT, f"{job_dir} keeps no tensors resident")
+    return ShardfsError(errno.EAGAIN, f"{job_dir} is not done: its state is {state}")
+
+
+def _connect(job_dir: str, lease: socket.socket) -> None:
+    # A socket's path holds 107 bytes, so the directory is reached through a descriptor.
+    directory = os.open(job_dir, os.O_PATH | os.O_DIRECTORY)
+    try:
+        lease.connect(f"/proc/self/fd/{directory}/attach")
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise _explain_absence(job_dir) from None
+    except PermissionError:
+        message = "attaching needs write permission on the job's socket"
+        raise PermissionError(errno.EACCES, message, f"{job_dir}/attach") from None
+    finally:
+        os.close(directory)
+
+
+def _read_table(fd: int, count: int, extent_count: int) -> list[Tensor]:
+    with mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped:
+        table = mapped[:]
+    rows = count * _ROW.size
+    extents = struct.unpack_from(f"<{extent_count}q", table, rows)
+    names = table[rows + 8 * extent_count :]
+    return [
+        Tensor(
+            names[name : name + length].decode("utf-8", "surrogateescape"),
+            dtype.rstrip(b"\0").decode(),
+            extents[shape : shape + dims],
+            offset,
+            nbytes,
+        )
+        for offset, nbytes, name, shape, length, dims, dtype in _ROW.iter_unpack(table[:rows])
+    ]
+
+
+class Rank:
+    """One rank's tensor table, and its memory mapped into this process."""
+
+    tensors: list[Tensor]
+    memory: HostMemory | _cuda.DeviceMemory
+
+    def __init__(self, job_dir: str, number: int) -> None:
+        if not 0 <= number < 2**32:
+            raise ValueError(f"there is no rank {number}")
+        lease = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        fds: list[int] = []
+        try:
+            _connect(job_dir, lease)
+            lease.sendall(_REQUEST.pack(_MAGIC, _VERSION, number, 0))
+            reply, fds, _, _ = socket.recv_fds(lease, _REPLY.size, 2)
+            self._accept(reply, fds, lease)
+        except BaseException:
+            lease.close()
+            raise
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _accept(self, reply: bytes, fds: list[int], lease: socket.socket) -> None:
+        if len(reply) != _REPLY.size:
+            raise ShardfsError(errno.EPROTO, "the mount closed the connection without an answer")
+        _, _, errnum, kind, size, count, extent_count, uuid, message = _REPLY.unpack(reply)
+        if errnum:
+            text = message.split(b"\0")[0].decode(errors="replace")
+            raise (JobFailed if errnum == errno.EIO else ShardfsError)(errnum, text)
+        if len(fds) != 2:
+            raise ShardfsError(errno.EMFILE, "no descriptor is free for the rank's memory")
+        self.tensors = _read_table(fds[0], count, extent_count)
+        if kind == _KIND_CUDA:
+            self.memory = _cuda.DeviceMemory(uuid, fds[1], size, lease)
+        else:
+            self.memory = HostMemory(fds[1], size, access=mmap.ACCESS_COPY)
+            self.memory.lease = lease

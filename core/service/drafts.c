@@ -1,0 +1,179 @@
+/* Writing a manifest, and what a line `run` does. */
+#include "core/service/jobs.h"
+#include "core/service/run.h"
+
+static bool is_registered(const struct job *job)
+{
+    return job->item.state == STATE_RUNNING || job->item.state == STATE_DONE;
+}
+
+void draft_release(struct draft **reference)
+{
+    struct draft *draft = TAKE(*reference);
+    if (draft && --draft->references == 0) {
+        buffer_free(&draft->text);
+        free(draft);
+    }
+}
+
+static void adopt(struct job *job, struct draft *draft)
+{
+    draft->references++;
+    draft_release(&job->draft);
+    job->draft = draft;
+}
+
+static void reopen(struct job *job)
+{
+    if (job->item.state == STATE_FAILED) {
+        buffer_free(&job->failures);
+        item_set_state(&job->item, STATE_DRAFT, "");
+    }
+}
+
+/* A failed job is edited from its last manifest. One that runs or is done starts from nothing,
+ * since what is written to it is only compared with what it ran. */
+struct draft *job_draft(struct job *job, bool fresh)
+{
+    if (fresh || !job->draft) {
+        adopt(job, NEW(struct draft, 1));
+        if (!fresh && !is_registered(job))
+            buffer_add(&job->draft->text, job->manifest.data, job->manifest.size);
+        job->draft->line_start = job->draft->text.size;
+    }
+    if (fresh)
+        reopen(job);
+    job->draft->references++;
+    return job->draft;
+}
+
+void job_show_manifest(const struct job *job, struct buffer *out)
+{
+    const struct buffer *text =
+        job->draft && !is_registered(job) ? &job->draft->text : &job->manifest;
+    buffer_add(out, text->data, text->size);
+    if (text == &job->manifest && text->size)
+        buffer_puts(out, "run\n");
+}
+
+/* The same relative paths from another directory are another manifest. */
+static struct digest fingerprint(const struct manifest *manifest, const struct caller *caller)
+{
+    AUTO_BUFFER both = {0};
+    buffer_add(&both, &manifest->fingerprint, sizeof(manifest->fingerprint));
+    buffer_puts(&both, manifest->has_relative_paths ? caller->cwd : "");
+    return blake3(both.data, both.size);
+}
+
+static int submit(struct job *job, const struct buffer *text, struct writer writer,
+                  struct error *error)
+{
+    if (is_registered(job) && !text->size)
+        return 0;
+    AUTO_MANIFEST manifest;
+    AUTO_FREE struct opener_request *request = NEW(struct opener_request, 1);
+    AUTO_CLOSE int root = -1;
+    TRY(manifest_parse(buffer_text(text), text->size, &manifest, error));
+    TRY(caller_capture(writer.pid, writer.uid, writer.gid, &request->caller, &root, error));
+    struct digest print = fingerprint(&manifest, &request->caller);
+    if (is_registered(job)) {
+        if (digest_equal(&print, &job->fingerprint))
+            return 0;
+        return FAIL(error, EEXIST,
+                    "the job is %s with a different manifest; rmdir it first, or use "
+                    "another name",
+                    state_name(job->item.state));
+    }
+    TRY(run_start(job, &manifest, text, request, root, error));
+    job->fingerprint = print;
+    buffer_cut(&job->manifest, 0);
+    buffer_add(&job->manifest, text->data, text->size);
+    if (text->data[text->size - 1] != '\n')
+        buffer_puts(&job->manifest, "\n");
+    buffer_free(&job->failures);
+    item_set_state(&job->item, STATE_RUNNING, "");
+    return 0;
+}
+
+static int run_draft(struct job *job, struct draft *draft, struct writer writer,
+                     struct error *error)
+{
+    int result = submit(job, &draft->text, writer, error);
+    draft->ran = result == 0;
+    if (is_registered(job)) {
+        draft_release(&job->draft);
+    } else {
+        adopt(job, draft);
+        reopen(job);
+    }
+    return result;
+}
+
+int job_run(struct job *job, struct writer writer, struct error *error)
+{
+    SCOPED(draft_release) struct draft *draft = job_draft(job, false);
+    return run_draft(job, draft, writer, error);
+}
+
+static int check_after_run(const char *data, size_t size, struct error *error)
+{
+    for (const char *end = data + size; data < end;) {
+        const char *newline = memchr(data, '\n', (size_t)(end - data)),
+                   *next = newline ? newline + 1 : end;
+        if (manifest_line_kind(data, (size_t)(next - data)) == LINE_OTHER)
+            return FAIL(error, EINVAL, "a line follows run, which must come last");
+        data = next;
+    }
+    return 0;
+}
+
+static int check_size(const struct draft *draft, size_t adding, const char *data,
+                      struct error *error)
+{
+    if (draft->text.size + adding > MAX_MANIFEST_BYTES)
+        return FAIL(error, EFBIG,
+                    "the manifest is above the limit of 256 MiB; use sums=FILE or a directory");
+    if (memchr(data, '\0', adding))
+        return FAIL(error, EINVAL,
+                    "the manifest holds a NUL byte; write it as UTF-8 text, not UTF-16");
+    return 0;
+}
+
+int job_write(struct job *job, struct draft *draft, const char *data, size_t size,
+              struct writer writer, struct error *error)
+{
+    if (draft->ran)
+        return check_after_run(data, size, error);
+    TRY(check_size(draft, size, data, error));
+    reopen(job);
+    struct buffer *text = &draft->text;
+    size_t searched = text->size;
+    buffer_add(text, data, size);
+    for (char *newline;
+         size && (newline = memchr(text->data + searched, '\n', text->size - searched));) {
+        size_t start = draft->line_start;
+        searched = (size_t)(newline + 1 - text->data);
+        if (manifest_line_kind(text->data + start, searched - start) == LINE_RUN) {
+            int result = check_after_run(newline + 1, text->size - searched, error);
+            if (result < 0) { /* keep the other lines, so that `run` alone can follow */
+                memmove(text->data + start, newline + 1, text->size - searched);
+                buffer_cut(text, text->size - (searched - start));
+                draft->line_start = text->size;
+                return result;
+            }
+            buffer_cut(text, start);
+            return run_draft(job, draft, writer, error);
+        }
+        draft->line_start = searched;
+    }
+    return 0;
+}
+
+int job_flush(struct job *job, struct draft *draft, struct writer writer, struct error *error)
+{
+    size_t length = draft->text.size - draft->line_start;
+    if (draft->ran || !length ||
+        manifest_line_kind(draft->text.data + draft->line_start, length) != LINE_RUN)
+        return 0;
+    return job_write(job, draft, "\n", 1, writer, error);
+}

@@ -1,0 +1,12 @@
+/* The server's side of the monitor: live values for the GPUs, and their faults.
+ * Values are sampled only while somebody reads them, so an idle mount does nothing. */
+#pragma once
+
+#include "core/base/loop.h"
+
+/* Starts, replaces or stops the monitor, so that it holds just the GPUs that are online. */
+void gauges_reconcile(void);
+/* Whether the first readings, which decide what files an adapter has, are on their way. */
+bool gauges_are_starting(void);
+/* Completes when the readings are fresh, or when waiting longer would be worse than old ones. */
+void gauges_when_fresh(struct completion *completion);

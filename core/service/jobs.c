@@ -1,0 +1,124 @@
+#include "core/service/jobs.h"
+
+#include "core/service/door.h"
+#include "core/service/run.h"
+#include "core/service/workers.h"
+
+struct job_totals job_totals;
+
+int job_create(const char *name, uid_t uid, gid_t gid, struct error *error)
+{
+    if (items[ITEM_JOB].list.count >= MAX_JOBS)
+        return FAIL(error, ENOSPC, "a mount has at most %d jobs", MAX_JOBS);
+    struct job *job = NEW(struct job, 1);
+    item_add(&job->item, ITEM_JOB, name);
+    job->item.uid = uid;
+    job->item.gid = gid;
+    job->item.mode = 0700;
+    item_set_state(&job->item, STATE_DRAFT, "");
+    return 0;
+}
+
+void job_delete(struct job *job)
+{
+    if (job->run)
+        job_fail(job, "cancelled: the job was removed", NULL);
+    item_remove(&job->item);
+    door_close(&job->door);
+    result_release(&job->result);
+    draft_release(&job->draft);
+    buffer_free(&job->manifest);
+    buffer_free(&job->failures);
+    free(job);
+}
+
+void job_succeed(struct job *job, struct result *result)
+{
+    job->result = result;
+    run_free(&job->run);
+    job_totals.done++;
+    item_set_state(&job->item, STATE_DONE, "");
+}
+
+void job_fail(struct job *job, const char *reason, struct buffer *failures)
+{
+    AUTO_BUFFER sentence = {0};
+    buffer_puts(&sentence, reason);
+    buffer_free(&job->failures);
+    if (failures && failures->size) {
+        job->failures = *failures;
+        *failures = (struct buffer){0};
+    }
+    if (job->result) {
+        door_name_holders(job->door, &sentence);
+        result_let_go(job->result);
+    }
+    result_release(&job->result);
+    run_free(&job->run);
+    job_totals.failed++;
+    item_set_state(&job->item, STATE_FAILED, buffer_text(&sentence));
+    if (!job->failures.size)
+        buffer_printf(&job->failures, "%s\n", job->item.reason.text);
+}
+
+int job_cancel(struct job *job, struct completion *completion, struct error *error)
+{
+    if (!job->run)
+        return FAIL(error, EINVAL, "the job is %s, not running; rmdir frees it",
+                    state_name(job->item.state));
+    return run_cancel(job->run, completion);
+}
+
+void jobs_lose_adapter(const struct adapter *adapter, const char *reason)
+{
+    EACH_JOB (job) {
+        if (job->run)
+            run_lose_adapter(job->run, adapter, reason);
+        else if (job->result && result_is_on(job->result, adapter))
+            job_fail(job, reason, NULL);
+    }
+}
+
+struct verification {
+    struct result *result;
+    struct completion *completion;
+    size_t pending;
+    struct error error;
+    bool changed;
+};
+
+static void on_rehashed(void *context, unsigned rank, struct message *answer,
+                        const struct worker_failure *failure)
+{
+    struct verification *check = context;
+    const struct resident_rank *resident = &check->result->ranks[rank];
+    if (failure && !check->changed) {
+        check->error = failure->fault.error;
+    } else if (answer && resident->has_digest && !digest_equal(answer->data, &resident->digest)) {
+        check->changed = true;
+        error_set(
+            &check->error, -EBADMSG, "verify failed: rank %u on %s has changed since it was loaded",
+            check->result->plan.ranks.at[rank].number, resident->residence->adapter->item.name);
+    }
+    if (--check->pending)
+        return;
+    EACH_JOB (job)
+        if (check->changed && job->result == check->result)
+            job_fail(job, check->error.text, NULL);
+    check->completion->done(check->completion, check->error.code ? &check->error : NULL);
+    result_release(&check->result);
+    free(check);
+}
+
+/* Sealed host memory cannot change, so there the worker only confirms that it is sealed. */
+int job_verify(struct job *job, struct completion *completion, struct error *error)
+{
+    if (!job->result || !job->result->plan.ranks.count)
+        return FAIL(error, EINVAL, "the job holds no tensors to verify");
+    struct verification *check = NEW(struct verification, 1);
+    *check =
+        (struct verification){result_hold(job->result), completion, job->result->plan.ranks.count};
+    for (unsigned rank = 0; rank < job->result->plan.ranks.count; rank++)
+        freeze_rank(job->result, rank, on_rehashed, check);
+    return PENDING;
+}

@@ -1,0 +1,70 @@
+/* The jobs: their drafts, their states, and what they hold. */
+#pragma once
+
+#include "core/base/child.h"
+#include "core/service/result.h"
+
+enum { MAX_JOBS = 16384 };
+
+/* A manifest that is being written. Each `>` starts its own, so that two writers never mix. */
+struct draft {
+    size_t references;
+    struct buffer text;
+    size_t line_start; /* of the line that has no newline yet */
+    bool ran;
+};
+
+/* Who is writing, as the kernel tells it. */
+struct writer {
+    pid_t pid;
+    uid_t uid;
+    gid_t gid;
+};
+
+struct job {
+    struct item item;
+    struct draft *draft;
+    struct buffer manifest; /* as it last ran, without `run` */
+    struct digest fingerprint;
+    struct run *run;        /* while it is running */
+    struct result *result;  /* once it is done */
+    struct buffer failures; /* once it has failed */
+    struct door *door;      /* its attach socket */
+};
+
+#define EACH_JOB(name) EACH_ITEM(struct job, name, ITEM_JOB)
+
+static inline struct job *as_job(const struct item *item)
+{
+    return CONTAINER(item, struct job, item);
+}
+
+int job_create(const char *name, uid_t uid, gid_t gid, struct error *error);
+void job_delete(struct job *job);
+
+/* A reference to the draft that a writer adds to. With `fresh`, that is a new, empty one. */
+struct draft *job_draft(struct job *job, bool fresh);
+void draft_release(struct draft **draft);
+/* Adds to the draft, and runs it if a line `run` is among the data. */
+int job_write(struct job *job, struct draft *draft, const char *data, size_t size,
+              struct writer writer, struct error *error);
+/* The writer has closed the file, so a last `run` without a newline is a whole line. */
+int job_flush(struct job *job, struct draft *draft, struct writer writer, struct error *error);
+void job_show_manifest(const struct job *job, struct buffer *out);
+
+/* The commands of `ctl`. The last two may return PENDING. */
+int job_run(struct job *job, struct writer writer, struct error *error);
+int job_cancel(struct job *job, struct completion *completion, struct error *error);
+int job_verify(struct job *job, struct completion *completion, struct error *error);
+
+/* How a run ends. These take the result and the failures. */
+void job_succeed(struct job *job, struct result *result);
+void job_fail(struct job *job, const char *reason, struct buffer *failures);
+
+/* Fails the jobs that use the adapter or have ranks on it. */
+void jobs_lose_adapter(const struct adapter *adapter, const char *reason);
+
+struct job_totals {
+    uint64_t done, failed, bytes_read;
+};
+extern struct job_totals job_totals;

@@ -1,0 +1,105 @@
+#include "core/service/ledger.h"
+
+#include <inttypes.h>
+
+#include "core/backend/backend.h"
+#include "core/base/text.h"
+#include "core/service/settings.h"
+#include "core/service/workers.h"
+
+static VECTOR(struct residence *) residences;
+static uint64_t last_id;
+
+uint64_t ledger_size(const struct adapter *adapter, uint64_t span)
+{
+    return round_up(MAX(span, 1), backend_for(&adapter->exposure.identity)->granularity);
+}
+
+uint64_t ledger_total(void)
+{
+    uint64_t total = 0;
+    EACH_ADAPTER (adapter)
+        total += adapter->resident;
+    return total;
+}
+
+/* `adapter` is NULL for the whole mount. */
+static void list_holders(const struct adapter *adapter, const char *except, struct buffer *out)
+{
+    size_t listed = 0;
+    EACH (entry, residences) {
+        const struct residence *held = *entry;
+        if ((adapter && held->adapter != adapter) || equal(held->job, except))
+            continue;
+        if (++listed <= 12)
+            buffer_printf(out, "%s%s %s (%s)", listed > 1 ? ", " : "",
+                          held->let_go ? "clients of" : "job", held->job,
+                          size_text(held->size).text);
+    }
+    if (listed > 12)
+        buffer_printf(out, " and %zu more", listed - 12);
+    if (!listed)
+        buffer_puts(out, "no job");
+}
+
+static int refuse(const struct adapter *adapter, uint64_t need, uint64_t ceiling, uint64_t used,
+                  struct error *error)
+{
+    AUTO_BUFFER holders = {0};
+    list_holders(adapter, "", &holders);
+    uint64_t available = ceiling - MIN(used, ceiling);
+    return FAIL(error, ENOMEM,
+                "needs %s (%" PRIu64 " bytes) on %s, but %s (%" PRIu64
+                " bytes) of its %s budget is free; held by %s",
+                size_text(need).text, need, adapter ? adapter->item.name : "the mount",
+                size_text(available).text, available, size_text(ceiling).text, holders.data);
+}
+
+int ledger_check(const struct adapter *adapter, uint64_t need, uint64_t budget, uint64_t elsewhere,
+                 struct error *error)
+{
+    if (need + adapter->resident > budget)
+        return refuse(adapter, need, budget, adapter->resident, error);
+    if (need + elsewhere + ledger_total() > settings.memory_limit)
+        return refuse(NULL, need + elsewhere, settings.memory_limit, ledger_total(), error);
+    return 0;
+}
+
+int ledger_device_full(const struct adapter *adapter, uint64_t need, uint64_t available,
+                       const char *job, struct error *error)
+{
+    AUTO_BUFFER holders = {0};
+    list_holders(adapter, job, &holders);
+    return FAIL(error, ENOMEM,
+                "needs %s on %s, but only %s of its memory is free; held by %s and "
+                "by other processes",
+                size_text(need).text, adapter->item.name, size_text(available).text, holders.data);
+}
+
+struct residence *ledger_enter(struct adapter *adapter, uint64_t size, const char *job)
+{
+    struct residence *residence = NEW(struct residence, 1);
+    *residence = (struct residence){++last_id, size, adapter, .fd = -1, .references = 1};
+    SET_TEXT(residence->job, "%s", job);
+    adapter->resident += size;
+    PUSH(residences, residence);
+    return residence;
+}
+
+void residence_let_go(struct residence *residence)
+{
+    if (residence->let_go)
+        return;
+    residence->let_go = true;
+    close_fd(&residence->fd);
+    workers_release(residence->id);
+}
+
+void residence_release(struct residence *residence)
+{
+    if (--residence->references)
+        return;
+    residence->adapter->resident -= residence->size;
+    REMOVE(residences, residence);
+    free(residence);
+}

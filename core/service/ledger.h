@@ -1,0 +1,30 @@
+/* The ledger: what is resident on each adapter, whichever route put it there. */
+#pragma once
+
+#include "core/service/adapters.h"
+
+/* One rank's memory. It counts until the last reference goes, even after the daemon has let go. */
+struct residence {
+    uint64_t id, size;
+    struct adapter *adapter;
+    char job[MAX_NAME_LENGTH + 1];
+    int fd; /* -1 before it is allocated, and after the daemon has let go */
+    bool let_go;
+    size_t references;
+};
+
+/* What a rank of `span` bytes takes on the adapter. */
+uint64_t ledger_size(const struct adapter *adapter, uint64_t span);
+uint64_t ledger_total(void);
+
+/* Fails, saying who holds what, unless `need` more bytes fit the adapter's budget, and they fit the
+ * mount's limit together with `elsewhere` bytes on other adapters. */
+int ledger_check(const struct adapter *adapter, uint64_t need, uint64_t budget, uint64_t elsewhere,
+                 struct error *error);
+/* Words a device's own refusal in the same way. */
+int ledger_device_full(const struct adapter *adapter, uint64_t need, uint64_t available,
+                       const char *job, struct error *error);
+
+struct residence *ledger_enter(struct adapter *adapter, uint64_t size, const char *job);
+void residence_let_go(struct residence *residence);
+void residence_release(struct residence *residence);

@@ -1,0 +1,81 @@
+#include "core/service/placement.h"
+
+#include "core/service/routes.h"
+#include "core/service/settings.h"
+
+static int position_of(const struct route *route, const char *route_name, const char *name,
+                       struct error *error)
+{
+    struct adapter *adapter;
+    TRY(adapter_find(name, &adapter, error));
+    for (size_t i = 0; i < route->count; i++)
+        if (adapter_with(&route->devices[i].identity) == adapter)
+            return (int)i;
+    return FAIL(error, EINVAL, "%s, which is %s, is not on route %s", name,
+                state_name(adapter->item.state), route_name);
+}
+
+static int choose(const struct manifest *manifest, struct placement *placement,
+                  struct result *result, struct error *error)
+{
+    const struct route *route;
+    uint64_t budgets[MAX_DEVICES];
+    TRY(route_for_job(manifest->route, &route, error));
+    TRY(route_budgets_under(route, settings.memory_limit, budgets, error));
+    bool named = manifest->adapters.count > 0;
+    for (size_t i = 0; i < (named ? manifest->adapters.count : route->count); i++) {
+        int position =
+            named ? position_of(route, manifest->route, manifest->adapters.at[i], error) : (int)i;
+        TRY(position);
+        struct adapter *adapter = adapter_with(&route->devices[position].identity);
+        if (adapter->item.state == STATE_DRAINING) {
+            /* Whoever names no adapter and no route is content with the others. */
+            error_set(error, -EINVAL, "%s is draining and takes no new jobs", adapter->item.name);
+            if (named || !equal(manifest->route, "default"))
+                return -EINVAL;
+            continue;
+        }
+        uint32_t device = placement->devices.count++;
+        placement->devices.weights[device] = route->devices[position].weight;
+        placement->budgets[device] = budgets[position];
+        placement->positions[device] = (size_t)position;
+        result->adapters[result->device_count++] = adapter;
+    }
+    SET_TEXT(result->route, "%s", manifest->route);
+    result->route_digest = route->authenticated;
+    result->device_set = route_device_set(route);
+    return result->device_count ? 0 : -EINVAL;
+}
+
+int placement_choose(const struct manifest *manifest, struct placement *placement,
+                     struct result *result, struct error *error)
+{
+    if (choose(manifest, placement, result, error) == 0)
+        return 0;
+    if (manifest->placement_line)
+        return FAIL(error, EINVAL, "line %u: %s", manifest->placement_line, error->text);
+    return error->code = -EINVAL;
+}
+
+int placement_reserve(const struct placement *placement, struct result *result, const char *job,
+                      struct error *error)
+{
+    const struct plan *plan = &result->plan;
+    uint64_t needs[MAX_DEVICES] = {0}, elsewhere = 0;
+    EACH (rank, plan->ranks)
+        needs[rank->device] += ledger_size(result->adapters[rank->device], rank->span);
+    for (size_t device = 0; device < result->device_count; device++) {
+        if (needs[device])
+            TRY(ledger_check(result->adapters[device], needs[device], placement->budgets[device],
+                             elsewhere, error));
+        elsewhere += needs[device];
+    }
+    result->ranks = NEW(struct resident_rank, plan->ranks.count);
+    for (size_t i = 0; i < plan->ranks.count; i++) {
+        struct adapter *adapter = result->adapters[plan->ranks.at[i].device];
+        result->ranks[i] = (struct resident_rank){
+            ledger_enter(adapter, ledger_size(adapter, plan->ranks.at[i].span), job),
+            .table_fd = -1};
+    }
+    return 0;
+}

@@ -1,0 +1,18 @@
+/* Which of its route's adapters a job may use, and in what order. A job keeps its own copy. */
+#pragma once
+
+#include "core/plan/planner.h"
+#include "core/service/result.h"
+
+struct placement {
+    struct devices devices;
+    uint64_t budgets[MAX_DEVICES];
+    size_t positions[MAX_DEVICES]; /* in the route */
+};
+
+/* Also records the route and the adapters in `result`. */
+int placement_choose(const struct manifest *manifest, struct placement *placement,
+                     struct result *result, struct error *error);
+/* Enters the plan's ranks in the ledger: all of them, or none. */
+int placement_reserve(const struct placement *placement, struct result *result, const char *job,
+                      struct error *error);

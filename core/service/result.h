@@ -1,0 +1,53 @@
+/* What a job has made. Its run fills it in; after that it never changes, and open files share it.
+ */
+#pragma once
+
+#include "core/opener/companions.h"
+#include "core/plan/board.h"
+#include "core/service/ledger.h"
+
+struct resident_rank {
+    struct residence *residence;
+    bool has_digest;
+    struct digest digest;
+    /* Made when they are first wanted. */
+    int table_fd;
+    struct rank_file *file;
+};
+
+struct result {
+    size_t references;
+    enum op op;
+    enum algorithm hash;
+    char route[MAX_NAME_LENGTH + 1];
+    struct digest route_digest, device_set;
+    size_t device_count;
+    struct adapter *adapters[MAX_DEVICES];
+
+    struct plan plan;
+    struct mapping board, companions;
+    uint64_t bytes; /* of the shards */
+    struct resident_rank *ranks;
+    double seconds;
+    struct buffer json, sums; /* made when they are first wanted */
+};
+
+static inline struct board *result_board(const struct result *result)
+{
+    return result->board.data;
+}
+
+static inline struct result *result_hold(struct result *result)
+{
+    result->references++;
+    return result;
+}
+
+void result_release(struct result **result);
+/* Gives up the memory now, whoever still has files open. */
+void result_let_go(struct result *result);
+bool result_is_on(const struct result *result, const struct adapter *adapter);
+
+const struct buffer *result_json(struct result *result);
+const struct buffer *result_sums(struct result *result);
+void result_summarise(const struct result *result, struct buffer *out);

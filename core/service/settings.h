@@ -1,0 +1,16 @@
+/* What the mount was started with. Everything in core/service belongs to the server's one thread.
+ */
+#pragma once
+
+#include <sys/types.h>
+
+#include "core/base/util.h"
+
+struct settings {
+    char mountpoint[PATH_MAX], state_directory[PATH_MAX];
+    dev_t device; /* of the mount */
+    uint32_t host_adapters;
+    uint64_t memory_limit; /* UINT64_MAX for none */
+};
+
+extern struct settings settings;

@@ -1,0 +1,21 @@
+/* The state directory: the secret key, saved routes and known digests. */
+#pragma once
+
+#include "core/base/buffer.h"
+#include "core/base/error.h"
+#include "core/hash/sha256.h"
+
+/* Makes the directory and the key if they are missing. */
+int store_open(const char *directory, struct error *error);
+const struct secret *store_key(void);
+
+/* A draft is saved as an empty file. */
+int store_save_route(const char *name, const struct buffer *text, struct error *error);
+int store_delete_route(const char *name, struct error *error);
+/* `problem` is NULL if the file could be read. */
+void store_each_route(void (*found)(const char *name, const struct buffer *text,
+                                    const char *problem));
+
+/* A SHA-256 and a BLAKE3 that were computed from the same bytes. */
+bool store_knows(const struct digest *sha256, struct digest *blake3);
+void store_remember(const struct digest *sha256, const struct digest *blake3);

@@ -1,0 +1,202 @@
+#include <poll.h>
+
+#include "core/base/text.h"
+#include "core/service/gauges.h"
+#include "core/service/routes.h"
+#include "core/shard/scanner.h"
+#include "fs/commands.h"
+#include "fs/operations.h"
+#include "fs/streams.h"
+
+/* A request that is answered when something else has finished. */
+struct deferred {
+    struct completion completion;
+    fuse_req_t request;
+    fuse_ino_t id;
+    struct fuse_file_info info;
+    size_t size;
+};
+
+static struct completion *defer(struct deferred deferred)
+{
+    return &((struct deferred *)duplicate(&deferred, sizeof(deferred)))->completion;
+}
+
+static void close_handle(struct handle *handle)
+{
+    if (is_stream(handle->behaviour))
+        stream_end(handle);
+    handle_free(handle);
+}
+
+static void open_now(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
+{
+    struct node node;
+    if (!node_from_id(id, &node)) {
+        fuse_reply_err(request, ENOENT);
+        return;
+    }
+    enum behaviour behaviour = node.type->behaviour;
+    bool writes = (info->flags & O_ACCMODE) != O_RDONLY;
+    if (writes && !takes_writes(behaviour)) {
+        fuse_reply_err(request, EACCES);
+        return;
+    }
+    struct handle *handle = handle_new(&node);
+    handle->reader = fuse_req_ctx(request)->uid;
+    if (writes && behaviour == MANIFEST)
+        handle->draft = job_draft(as_job(node.item), info->flags & O_TRUNC);
+    if (is_stream(behaviour))
+        stream_begin(handle);
+    else if ((info->flags & O_ACCMODE) != O_WRONLY)
+        handle_take_snapshot(handle, &node);
+    info->fh = handle->number;
+    info->direct_io = 1;
+    info->nonseekable = is_stream(behaviour);
+    info->noflush = !writes || behaviour == CONTROL;
+    if (fuse_reply_open(request, info) < 0)
+        close_handle(handle);
+}
+
+static void open_later(struct completion *completion, const struct error *error)
+{
+    (void)error;
+    AUTO_FREE struct deferred *open = CONTAINER(completion, struct deferred, completion);
+    open_now(open->request, open->id, &open->info);
+}
+
+void file_open(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
+{
+    struct node node;
+    if (node_from_id(id, &node) && node.type->behaviour == LIVE)
+        gauges_when_fresh(defer((struct deferred){{open_later}, request, id, *info}));
+    else
+        open_now(request, id, info);
+}
+
+static void reply_with_bytes(void *request, int result, const struct buffer *data)
+{
+    if (result < 0)
+        fuse_reply_err(request, -result);
+    else
+        fuse_reply_buf(request, data->data, data->size);
+}
+
+void file_read(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset,
+               struct fuse_file_info *info)
+{
+    (void)id;
+    struct handle *handle = handle_numbered(info->fh);
+    size_t start = MIN((size_t)offset, handle->size);
+    if (is_stream(handle->behaviour))
+        stream_read(handle, request, size, !(info->flags & O_NONBLOCK));
+    else if (handle->behaviour == RESIDENT)
+        rank_source_read(handle->source, start, size, reply_with_bytes, request);
+    else
+        fuse_reply_buf(request, handle->data + start, MIN(size, handle->size - start));
+}
+
+static struct writer writer_of(fuse_req_t request)
+{
+    const struct fuse_ctx *context = fuse_req_ctx(request);
+    return (struct writer){context->pid, context->uid, context->gid};
+}
+
+/* A route may come in several writes. It is imported by the one that completes its JSON. */
+static int write_route(struct handle *handle, struct item *item, const char *data, size_t size,
+                       struct error *error)
+{
+    struct buffer *text = &handle->written;
+    if (text->size + size > MAX_ROUTE_BYTES)
+        return FAIL(error, EFBIG, "the route is above the limit of 1 MiB");
+    buffer_add(text, data, size);
+    const char *start = skip_byte_order_mark(buffer_text(text));
+    struct scanner scanner = scanner_over(start, text->size - (size_t)(start - buffer_text(text)));
+    /* A token that the write cut short stops the scanner a few bytes before the end. */
+    if (!scan_skip(&scanner) && scanner.end - scanner.at < 6 && !strchr(scanner.at, '\n'))
+        return PENDING;
+    int result = route_import(as_route(item), text, error);
+    buffer_cut(text, 0);
+    return result;
+}
+
+static void reply_to_write(fuse_req_t request, size_t size, int result)
+{
+    if (result < 0)
+        fuse_reply_err(request, -result);
+    else
+        fuse_reply_write(request, size);
+}
+
+static void commands_done(struct completion *completion, const struct error *error)
+{
+    AUTO_FREE struct deferred *write = CONTAINER(completion, struct deferred, completion);
+    reply_to_write(write->request, write->size,
+                   !error                   ? 0
+                   : error->code == -EEXIST ? -EEXIST
+                                            : -EINVAL);
+}
+
+void file_write(fuse_req_t request, fuse_ino_t id, const char *data, size_t size, off_t offset,
+                struct fuse_file_info *info)
+{
+    (void)offset; /* every write appends */
+    struct handle *handle = handle_numbered(info->fh);
+    struct node node;
+    struct error error;
+    if (!node_from_id(id, &node)) {
+        fuse_reply_err(request, ENOENT);
+    } else if (handle->behaviour == CONTROL) {
+        commands_run(node.item, data, size, writer_of(request),
+                     defer((struct deferred){{commands_done}, request, .size = size}));
+    } else {
+        int result = handle->draft ? job_write(as_job(node.item), handle->draft, data, size,
+                                               writer_of(request), &error)
+                                   : write_route(handle, node.item, data, size, &error);
+        /* bash writes the rest of its lines after a refusal, which must not wipe the cause. */
+        if (result < 0 || (result != PENDING && !handle->refused))
+            item_answer(node.item, result, &error);
+        handle->refused |= result < 0;
+        reply_to_write(request, size, result == -ENODEV ? -EINVAL : result);
+    }
+}
+
+/* FLUSH also comes before and between writes, so it may only finish what is surely whole. */
+void file_flush(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
+{
+    struct handle *handle = handle_numbered(info->fh);
+    struct node node;
+    struct error error;
+    int result = 0;
+    if (handle->draft && node_from_id(id, &node)) {
+        result = job_flush(as_job(node.item), handle->draft, writer_of(request), &error);
+        if (result < 0)
+            item_answer(node.item, result, &error);
+    } else if (handle->written.size > strspn(buffer_text(&handle->written), " \t\r\n") &&
+               node_from_id(id, &node)) {
+        item_answer(node.item,
+                    FAIL(&error, EINVAL, "the route is not valid JSON: it ends too early"), &error);
+    }
+    fuse_reply_err(request, -result);
+}
+
+void file_release(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
+{
+    (void)id;
+    close_handle(handle_numbered(info->fh));
+    fuse_reply_err(request, 0);
+}
+
+void file_poll(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info,
+               struct fuse_pollhandle *poll)
+{
+    (void)id;
+    struct handle *handle = handle_numbered(info->fh);
+    if (is_stream(handle->behaviour)) {
+        fuse_reply_poll(request, stream_poll(handle, poll) ? POLLIN | POLLRDNORM : 0);
+        return;
+    }
+    if (poll)
+        fuse_pollhandle_destroy(poll);
+    fuse_reply_poll(request, POLLIN | POLLRDNORM | POLLOUT | POLLWRNORM);
+}

@@ -1,0 +1,41 @@
+/* Open files and directories. The kernel knows one by a number, never by a pointer. Server only. */
+#pragma once
+
+#include "fs/fuse.h"
+#include "fs/tree.h"
+
+struct parked_read {
+    fuse_req_t request;
+    size_t size;
+};
+
+struct handle {
+    uint64_t number, node;
+    enum behaviour behaviour;
+    struct stat status; /* when it was opened */
+
+    /* The snapshot: `text`, or bytes that `source.result` lends. For a stream, `text` is what has
+     * not been read yet. */
+    const char *data;
+    size_t size;
+    struct buffer text;
+    struct rank_source source;
+
+    struct draft *draft;
+    struct buffer written; /* to route.json */
+    bool refused;          /* a write through this handle has been */
+
+    bool ended;
+    int end_errnum;
+    uid_t reader;
+    VECTOR(struct parked_read) parked;
+    struct fuse_pollhandle *poll;
+    struct timer tick;
+};
+
+struct handle *handle_new(const struct node *node);
+struct handle *handle_numbered(uint64_t number);
+void handle_free(struct handle *handle);
+void handle_take_snapshot(struct handle *handle, const struct node *node);
+/* For a node that has gone but is still open: what it was. */
+bool handle_stat(uint64_t node, struct stat *status);

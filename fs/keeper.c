@@ -1,0 +1,157 @@
+#include "fs/keeper.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include "core/base/child.h"
+#include "core/base/files.h"
+#include "core/base/loop.h"
+#include "fs/mount.h"
+
+#define LAST_WAIT (10 * SECOND)
+
+static struct mount mount;
+static struct child *server;
+static int starter = -1; /* a pipe to the process that the user is waiting for */
+static struct error failure;
+static sigset_t handled;
+
+static void tell_starter(void)
+{
+    if (starter >= 0)
+        write_all(starter, &failure, sizeof(failure));
+    else if (failure.code)
+        log_line("%s", failure.text);
+    close_fd(&starter);
+}
+
+static _Noreturn void wait_as_starter(int pipe)
+{
+    AUTO_BUFFER news = {0};
+    sigprocmask(SIG_UNBLOCK, &handled, NULL);
+    close(fuse_session_fd(mount.session));
+    read_all(pipe, sizeof(failure), &news);
+    if (news.size == sizeof(failure))
+        memcpy(&failure, news.data, sizeof(failure));
+    else
+        error_set(&failure, -EIO,
+                  "the daemon died while it was starting; run it with -f to see why");
+    if (failure.code)
+        log_line("%s", failure.text);
+    _exit(failure.code ? EXIT_FAILURE : EXIT_SUCCESS);
+}
+
+static int go_to_background(struct error *error)
+{
+    int ends[2];
+    pid_t pid = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
+    if (pid < 0)
+        return FAIL(error, errno, "cannot go to the background: %s", strerror(errno));
+    close(ends[pid ? 1 : 0]);
+    if (pid)
+        wait_as_starter(ends[0]);
+    starter = ends[1];
+    setsid();
+    log_to_syslog();
+    AUTO_CLOSE int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        dup2(null, fd);
+    return 0;
+}
+
+static void on_server(void *owner, struct message *message)
+{
+    (void)owner;
+    if (message && message->header.type == SERVER_READY) {
+        log_line("serving %s", mount.path);
+        tell_starter();
+        return;
+    }
+    if (message)
+        failure = *(struct error *)message->data;
+    else if (mount_stands(&mount))
+        error_set(&failure, -EIO, "the server died, so the mount ends");
+    loop_quit(0);
+}
+
+/* Bound sockets keep the connection alive after an unmount, so only this tells of one. */
+static void on_mounts_changed(struct watch *watch, uint32_t events)
+{
+    (void)watch;
+    (void)events;
+    if (!mount_stands(&mount))
+        loop_quit(0);
+}
+
+static void on_signal(struct watch *watch, uint32_t events)
+{
+    (void)events;
+    struct signalfd_siginfo info;
+    if (read(watch->fd, &info, sizeof(info)) != sizeof(info))
+        return;
+    if (info.ssi_signo != SIGCHLD) {
+        loop_quit(0);
+        return;
+    }
+    /* Orphans come here. The server itself is left for child_stop(). */
+    for (siginfo_t dead = {0}; waitid(P_ALL, 0, &dead, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+                               dead.si_pid && dead.si_pid != child_pid(server);
+         dead.si_pid = 0)
+        waitpid(dead.si_pid, NULL, 0);
+}
+
+static int serve(struct options *options, struct error *error)
+{
+    static struct watch mounts = {.ready = on_mounts_changed}, signals = {.ready = on_signal};
+    if (!options->foreground)
+        TRY(go_to_background(error));
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    if (chdir("/") < 0)
+        return FAIL(error, errno, "cannot leave the working directory: %s", strerror(errno));
+    mounts.fd = open("/proc/self/mountinfo", O_RDONLY | O_CLOEXEC);
+    signals.fd = signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC);
+    loop_watch(&mounts, EPOLLPRI);
+    loop_watch(&signals, EPOLLIN);
+
+    TRY(child_start(&server, "server", NULL, on_server, NULL, error));
+    int fuse = fuse_session_fd(mount.session);
+    options->server.settings.device = mount.device;
+    child_send(server, &(struct letter){0, 0, &options->server, sizeof(options->server), &fuse, 1});
+    return loop_run();
+}
+
+/* Every helper dies with its parent, and comes here to be reaped. */
+static void outlive_everyone(void)
+{
+    for (uint64_t deadline = now_ns() + LAST_WAIT; now_ns() < deadline;) {
+        pid_t reaped = waitpid(-1, NULL, WNOHANG);
+        if (reaped < 0)
+            return;
+        if (reaped == 0)
+            usleep(2000);
+    }
+}
+
+int keeper_run(struct options *options)
+{
+    static const int signals[] = {SIGTERM, SIGINT, SIGHUP, SIGCHLD};
+    sigemptyset(&handled);
+    for (size_t i = 0; i < COUNT(signals); i++)
+        sigaddset(&handled, signals[i]);
+    signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &handled, NULL);
+    if (mount_make(&mount, options, &failure) == 0) {
+        serve(options, &failure);
+        child_stop(&server);
+        mount_remove(&mount);
+        outlive_everyone();
+    }
+    if (starter >= 0 && !failure.code)
+        error_set(&failure, -EINTR, "the mount was stopped while it was starting");
+    tell_starter();
+    fuse_opt_free_args(&options->fuse);
+    return failure.code ? EXIT_FAILURE : EXIT_SUCCESS;
+}

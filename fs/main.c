@@ -1,0 +1,43 @@
+/* One program plays every process of a mount. */
+#include <fcntl.h>
+#include <signal.h>
+
+#include "core/base/json.h"
+#include "core/base/text.h"
+#include "core/census/probe.h"
+#include "core/opener/opener.h"
+#include "core/service/door.h"
+#include "core/worker/protocol.h"
+#include "fs/keeper.h"
+
+static const struct role {
+    const char *name;
+    int (*run)(void);
+} roles[] = {
+    {"server", server_main}, {"worker", worker_main},   {"opener", opener_main},
+    {"probe", probe_main},   {"monitor", monitor_main}, {"binder", binder_main},
+};
+
+int main(int argc, char **argv)
+{
+    signal(SIGPIPE, SIG_IGN);
+    json_setup();
+    raise_descriptor_limit();
+    for (size_t i = 0; argc == 2 && starts_with(argv[1], ROLE_OPTION) && i < COUNT(roles); i++)
+        if (equal(argv[1] + strlen(ROLE_OPTION), roles[i].name)) {
+            enter_role(roles[i].name);
+            return roles[i].run();
+        }
+
+    /* A descriptor of the caller's would stay open for as long as the mount does. */
+    closefrom(STDERR_FILENO + 1);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/dev/null", O_RDWR);
+    static struct options options;
+    struct error error;
+    if (options_parse(argc, argv, &options, &error) == 0)
+        return keeper_run(&options);
+    log_line("%s", error.text);
+    return 2;
+}

@@ -1,0 +1,89 @@
+#include "fs/mount.h"
+
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include "core/base/files.h"
+#include "core/base/text.h"
+
+static bool is_path(const char *escaped, const char *path)
+{
+    for (; *escaped != ' '; path++) {
+        char next = *escaped++;
+        if (next == '\\') {
+            next = (char)((escaped[0] - '0') << 6 | (escaped[1] - '0') << 3 | (escaped[2] - '0'));
+            escaped += 3;
+        }
+        if (next != *path)
+            return false;
+    }
+    return !*path;
+}
+
+/* Finds the shardfs mount that has `wanted`'s id and device; or with id 0, its path. */
+static bool find(struct mount *wanted)
+{
+    AUTO_BUFFER table = {0};
+    if (read_file("/proc/self/mountinfo", SIZE_MAX, &table) < 0)
+        return wanted->id != 0;
+    for (char *rest, *line = strtok_r(table.data, "\n", &rest); line;
+         line = strtok_r(NULL, "\n", &rest)) {
+        if (!strstr(line, " - fuse.shardfs "))
+            continue;
+        uint64_t id = strtoull(line, &line, 10);
+        line = strchr(line + 1, ' '); /* past the parent's id */
+        unsigned high = (unsigned)strtoul(line, &line, 10),
+                 low = (unsigned)strtoul(line + 1, &line, 10);
+        const char *path = strchr(line + 1, ' ') + 1;
+        if (wanted->id ? id == wanted->id && makedev(high, low) == wanted->device
+                       : is_path(path, wanted->path)) {
+            wanted->id = id;
+            wanted->device = makedev(high, low);
+            return true;
+        }
+    }
+    return false;
+}
+
+int mount_make(struct mount *mount, struct options *options, struct error *error)
+{
+    static const struct fuse_lowlevel_ops none;
+    *mount = (struct mount){.path = options->server.settings.mountpoint};
+    struct stat status = {0};
+    if (stat(mount->path, &status) < 0 && errno == ENOTCONN)
+        return FAIL(error, errno, "%s is a dead mount; run fusermount3 -u %s", mount->path,
+                    mount->path);
+    if (find(mount))
+        return FAIL(error, EBUSY, "shardfs is already mounted on %s; unmount it first",
+                    mount->path);
+    if (!S_ISDIR(status.st_mode))
+        return FAIL(error, ENOTDIR, "the mount point %s is not a directory", mount->path);
+    if (access("/dev/fuse", F_OK) < 0)
+        return FAIL(error, errno,
+                    "there is no /dev/fuse; run modprobe fuse, or give the container that device");
+    mount->session = fuse_session_new(&options->fuse, &none, sizeof(none), NULL);
+    if (!mount->session)
+        return FAIL(error, EINVAL, "libfuse refused the -o options; see mount.fuse3(8)");
+    if (fuse_session_mount(mount->session, mount->path) < 0)
+        return FAIL(error, EPERM,
+                    "cannot mount on %s; that takes root, or fusermount3 (package fuse3) "
+                    "and access to /dev/fuse and the mount point",
+                    mount->path);
+    if (find(mount))
+        return 0;
+    fuse_session_unmount(mount->session);
+    return FAIL(error, ENOENT, "the mount is not in /proc/self/mountinfo; is /proc mounted?");
+}
+
+bool mount_stands(const struct mount *mount)
+{
+    return find(&(struct mount){.id = mount->id, .device = mount->device});
+}
+
+void mount_remove(struct mount *mount)
+{
+    /* Once it has gone, the path may already hold somebody's new mount. */
+    if (mount_stands(mount))
+        fuse_session_unmount(mount->session);
+    fuse_session_destroy(mount->session);
+}

@@ -1,0 +1,218 @@
+/* The operations on names and directories. */
+#include "fs/operations.h"
+
+#include "core/service/door.h"
+#include "core/service/routes.h"
+#include "fs/streams.h"
+
+/* Resolves an id, or answers the request and returns. */
+#define RESOLVE(id, name)                                                                          \
+    struct node name;                                                                              \
+    if (!node_from_id(id, &(name))) {                                                              \
+        fuse_reply_err(request, ENOENT);                                                           \
+        return;                                                                                    \
+    }
+
+static void do_init(void *context, struct fuse_conn_info *connection)
+{
+    (void)context;
+    /* `>` must arrive as one open, and sizes change too often to invalidate pages over. */
+    connection->want |= FUSE_CAP_ATOMIC_O_TRUNC;
+    connection->want &=
+        ~(unsigned)(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_ASYNC_DIO | FUSE_CAP_SPLICE_READ);
+}
+
+static void do_lookup(fuse_req_t request, fuse_ino_t parent_id, const char *name)
+{
+    RESOLVE(parent_id, parent);
+    struct node node;
+    if (!node_child(&parent, name, &node)) {
+        fuse_reply_err(request, ENOENT);
+        return;
+    }
+    struct fuse_entry_param entry = {.ino = node_id(&node)};
+    node_stat(&node, &entry.attr);
+    fuse_reply_entry(request, &entry);
+}
+
+static void do_getattr(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
+{
+    (void)info;
+    struct node node;
+    struct stat status;
+    if (node_from_id(id, &node))
+        node_stat(&node, &status);
+    else if (!handle_stat(id, &status)) {
+        fuse_reply_err(request, ENOENT);
+        return;
+    }
+    fuse_reply_attr(request, &status, 0);
+}
+
+/* The kernel has checked who may do this. A job's files follow its directory, so changing one of
+ * them, as chmod -R does, is accepted and does nothing. */
+static int change(const struct node *node, const struct stat *wanted, int fields)
+{
+    bool in_job = node->item && node->item->kind == ITEM_JOB;
+    if (fields & FUSE_SET_ATTR_SIZE && (!takes_writes(node->type->behaviour) || wanted->st_size))
+        return EPERM;
+    if (fields & (FUSE_SET_ATTR_MODE | FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID) && !in_job)
+        return EPERM;
+    if (fields & FUSE_SET_ATTR_SIZE && node->type->behaviour == MANIFEST)
+        draft_release(&(struct draft *){job_draft(as_job(node->item), true)});
+    if (fields & FUSE_SET_ATTR_MODE && node->type->type == S_IFSOCK)
+        door_set_mode(as_job(node->item)->door, wanted->st_mode & 0666);
+    if (!in_job || node_kind(node) != JOB)
+        return 0;
+    if (fields & FUSE_SET_ATTR_MODE)
+        node->item->mode = wanted->st_mode & 0777;
+    if (fields & FUSE_SET_ATTR_UID)
+        node->item->uid = wanted->st_uid;
+    if (fields & FUSE_SET_ATTR_GID)
+        node->item->gid = wanted->st_gid;
+    return 0;
+}
+
+static void do_setattr(fuse_req_t request, fuse_ino_t id, struct stat *wanted, int fields,
+                       struct fuse_file_info *info)
+{
+    RESOLVE(id, node);
+    int errnum = change(&node, wanted, fields);
+    if (errnum)
+        fuse_reply_err(request, errnum);
+    else
+        do_getattr(request, id, info);
+}
+
+static void do_readlink(fuse_req_t request, fuse_ino_t id)
+{
+    RESOLVE(id, node);
+    AUTO_BUFFER target = {0};
+    node.type->show(&node, &target);
+    fuse_reply_readlink(request, buffer_text(&target));
+}
+
+static void do_mkdir(fuse_req_t request, fuse_ino_t parent_id, const char *name, mode_t mode)
+{
+    (void)mode; /* a job starts private */
+    RESOLVE(parent_id, parent);
+    const struct fuse_ctx *maker = fuse_req_ctx(request);
+    struct node taken;
+    struct error error;
+    int result;
+    if (node_kind(&parent) != JOBS && node_kind(&parent) != ROUTES)
+        result = FAIL(&error, EPERM, "only jobs and routes can be made");
+    else if (!is_valid_name(name))
+        result = FAIL(&error, EINVAL, "a name is 1 to 64 of A-Za-z0-9._-");
+    else if (node_child(&parent, name, &taken))
+        result = FAIL(&error, EEXIST, "it exists");
+    else if (node_kind(&parent) == JOBS)
+        result = job_create(name, maker->uid, maker->gid, &error);
+    else
+        result = route_create(name, &error);
+    if (result == 0) {
+        do_lookup(request, parent_id, name);
+        return;
+    }
+    log_line("mkdir %s: %s", name, error.text);
+    fuse_reply_err(request, -result);
+}
+
+static void do_rmdir(fuse_req_t request, fuse_ino_t parent_id, const char *name)
+{
+    RESOLVE(parent_id, parent);
+    struct node node;
+    struct error error;
+    int result = 0;
+    if (!node_child(&parent, name, &node))
+        result = -ENOENT;
+    else if (node_kind(&node) == JOB)
+        job_delete(as_job(node.item));
+    else if (node_kind(&node) != ROUTE)
+        result = -EPERM;
+    else if ((result = route_delete(as_route(node.item), &error)) < 0)
+        item_answer(node.item, result, &error);
+    fuse_reply_err(request, -result);
+}
+
+/* The only node that can be made is a job's socket, by the helper that binds it. */
+static void do_mknod(fuse_req_t request, fuse_ino_t parent_id, const char *name, mode_t mode,
+                     dev_t device)
+{
+    (void)device;
+    RESOLVE(parent_id, parent);
+    if (node_kind(&parent) == JOB && S_ISSOCK(mode) &&
+        door_make_node(as_job(parent.item)->door, fuse_req_ctx(request)->pid))
+        do_lookup(request, parent_id, name);
+    else
+        fuse_reply_err(request, EPERM);
+}
+
+static void do_unlink(fuse_req_t request, fuse_ino_t parent_id, const char *name)
+{
+    (void)parent_id;
+    (void)name;
+    fuse_reply_err(request, EPERM);
+}
+
+struct listing_in_progress {
+    fuse_req_t request;
+    struct buffer *entries;
+};
+
+static void add_entry(void *context, const char *name, const struct node *node)
+{
+    struct listing_in_progress *listing = context;
+    struct stat status = {.st_ino = node_id(node), .st_mode = node->type->type};
+    size_t size = fuse_add_direntry(listing->request, NULL, 0, name, NULL, 0);
+    char *place = buffer_extend(listing->entries, size);
+    fuse_add_direntry(listing->request, place, size, name, &status, (off_t)listing->entries->size);
+}
+
+static void do_opendir(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
+{
+    RESOLVE(id, node);
+    struct handle *handle = handle_new(&node);
+    info->fh = handle->number;
+    if (fuse_reply_open(request, info) < 0)
+        handle_free(handle);
+}
+
+/* Reading from the start takes a new snapshot, as rewinddir() promises. */
+static void do_readdir(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset,
+                       struct fuse_file_info *info)
+{
+    struct handle *handle = handle_numbered(info->fh);
+    if (offset == 0) {
+        RESOLVE(id, node);
+        struct listing_in_progress listing = {request, &handle->text};
+        buffer_cut(&handle->text, 0);
+        add_entry(&listing, ".", &node);
+        add_entry(&listing, "..", &node);
+        node_list(&node, add_entry, &listing);
+        handle->data = handle->text.data;
+        handle->size = handle->text.size;
+    }
+    file_read(request, id, size, offset, info);
+}
+
+const struct fuse_lowlevel_ops operations = {
+    .init = do_init,
+    .lookup = do_lookup,
+    .getattr = do_getattr,
+    .setattr = do_setattr,
+    .readlink = do_readlink,
+    .mkdir = do_mkdir,
+    .rmdir = do_rmdir,
+    .mknod = do_mknod,
+    .unlink = do_unlink,
+    .opendir = do_opendir,
+    .readdir = do_readdir,
+    .releasedir = file_release,
+    .open = file_open,
+    .read = file_read,
+    .write = file_write,
+    .flush = file_flush,
+    .release = file_release,
+    .poll = file_poll,
+};

@@ -1,0 +1,17 @@
+/* The FUSE operations. Nothing is cached in the kernel, and none of them blocks. Server only. */
+#pragma once
+
+#include "fs/fuse.h"
+
+extern const struct fuse_lowlevel_ops operations;
+
+/* Those on open files, in file_operations.c. */
+void file_open(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info);
+void file_read(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset,
+               struct fuse_file_info *info);
+void file_write(fuse_req_t request, fuse_ino_t id, const char *data, size_t size, off_t offset,
+                struct fuse_file_info *info);
+void file_flush(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info);
+void file_release(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info);
+void file_poll(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info,
+               struct fuse_pollhandle *poll);

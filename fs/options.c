@@ -1,0 +1,181 @@
+#include "fs/options.h"
+
+#include <getopt.h>
+
+#include "core/base/text.h"
+#include "core/route/share.h"
+
+static int set_foreground(struct options *options, const char *value, struct error *error)
+{
+    (void)value;
+    (void)error;
+    options->foreground = true;
+    return 0;
+}
+
+static int set_state_directory(struct options *options, const char *value, struct error *error)
+{
+    AUTO_FREE char *cwd = getcwd(NULL, 0), *path = path_join(cwd ? cwd : "", value);
+    if (!*value || *path != '/' || strlen(path) >= PATH_MAX)
+        return FAIL(error, EINVAL, "'%s' is not a usable path", value);
+    SET_TEXT(options->server.settings.state_directory, "%s", path);
+    return 0;
+}
+
+static int set_host_adapters(struct options *options, const char *value, struct error *error)
+{
+    uint64_t count;
+    if (!parse_u64(value, &count) || count < 1 || count > MAX_DEVICES)
+        return FAIL(error, EINVAL, "expected a number from 1 to %d, not '%s'", MAX_DEVICES, value);
+    options->server.settings.host_adapters = (uint32_t)count;
+    return 0;
+}
+
+static int set_memory_limit(struct options *options, const char *value, struct error *error)
+{
+    uint64_t *limit = &options->server.settings.memory_limit;
+    if (!parse_size(value, limit) || !*limit)
+        return FAIL(error, EINVAL, "expected a size above 0, such as 64M or 40G, not '%s'", value);
+    return 0;
+}
+
+static int set_rescan_on(struct options *options, const char *value, struct error *error)
+{
+    if (strlen(value) >= sizeof(options->server.rescan_on))
+        return FAIL(error, EINVAL, "the list is too long");
+    SET_TEXT(options->server.rescan_on, "%s", value);
+    return 0;
+}
+
+static int show_version(struct options *options, const char *value, struct error *error)
+{
+    (void)options;
+    (void)value;
+    (void)error;
+    puts("shardfs " SHARDFS_VERSION);
+    exit(EXIT_SUCCESS);
+}
+
+static int add_mount_options(struct options *options, const char *value, struct error *error);
+static int show_help(struct options *options, const char *value, struct error *error);
+
+static const struct flag {
+    char letter;
+    const char *name, *value;
+    int (*set)(struct options *options, const char *value, struct error *error);
+    const char *help;
+} flags[] = {
+    {'f', "foreground", NULL, set_foreground, "stay in the foreground and log to stderr"},
+    {0, "state-dir", "DIR", set_state_directory,
+     "where the key, routes and known digests are kept"},
+    {0, "host-adapters", "N", set_host_adapters,
+     "use N host-memory adapters, and no GPU, by default"},
+    {0, "memory-limit", "SIZE", set_memory_limit, "ceiling on resident bytes, such as 64M or 40G"},
+    {0, "rescan-on", "LIST", set_rescan_on, "more kernel subsystems whose events start a rescan"},
+    {'o', "options", "LIST", add_mount_options,
+     "FUSE options such as allow_other, and those above"},
+    {'V', "version", NULL, show_version, "print the version"},
+    {'h', "help", NULL, show_help, "print this"},
+};
+
+static int show_help(struct options *options, const char *value, struct error *error)
+{
+    (void)options;
+    (void)value;
+    (void)error;
+    puts("Usage: shardfs [OPTIONS] MOUNTPOINT\nMount this machine's GPUs as files.\n");
+    for (const struct flag *flag = flags; flag < flags + COUNT(flags); flag++) {
+        AUTO_FREE char *form = format("--%s %s", flag->name, flag->value ? flag->value : "");
+        printf(flag->letter ? "  -%c, %-22s %s\n" : "   %c  %-22s %s\n",
+               flag->letter ? flag->letter : ' ', form, flag->help);
+    }
+    exit(EXIT_SUCCESS);
+}
+
+static int apply(const struct flag *flag, struct options *options, const char *value,
+                 struct error *error)
+{
+    if (flag->set(options, value, error) < 0)
+        return FAIL(error, EINVAL, "--%s: %s", flag->name, error->text);
+    return 0;
+}
+
+/* fstab can give only -o, so state-dir=DIR and state_dir=DIR there mean --state-dir DIR. */
+static int add_mount_options(struct options *options, const char *value, struct error *error)
+{
+    AUTO_FREE char *list = format("%s", value);
+    for (char *rest, *option = strtok_r(list, ",", &rest); option;
+         option = strtok_r(NULL, ",", &rest)) {
+        size_t length = strcspn(option, "=");
+        AUTO_FREE char *name = duplicate(option, length);
+        for (char *underscore; (underscore = strchr(name, '_'));)
+            *underscore = '-';
+        const struct flag *flag = flags;
+        while (flag < flags + COUNT(flags) && (flag->letter || !equal(flag->name, name)))
+            flag++;
+        if (flag < flags + COUNT(flags))
+            TRY(apply(flag, options, option + length + (option[length] == '='), error));
+        else if (!equal(name, "-netdev") && !equal(name, "nofail") && !starts_with(name, "x-") &&
+                 (fuse_opt_add_arg(&options->fuse, "-o") ||
+                  fuse_opt_add_arg(&options->fuse, option)))
+            out_of_memory();
+    }
+    return 0;
+}
+
+static char *default_state_directory(void)
+{
+    const char *state = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
+    if (geteuid() == 0)
+        return format("/var/lib/shardfs");
+    if (state && *state == '/')
+        return format("%s/shardfs", state);
+    return home ? format("%s/.local/state/shardfs", home) : NULL;
+}
+
+static int parse_flags(int argc, char **argv, struct options *options, struct error *error)
+{
+    struct option table[COUNT(flags) + 1] = {0};
+    for (size_t i = 0; i < COUNT(flags); i++)
+        table[i] = (struct option){flags[i].name, flags[i].value != NULL, NULL,
+                                   flags[i].letter ? flags[i].letter : 256 + (int)i};
+    for (int code; (code = getopt_long(argc, argv, ":fo:Vh", table, NULL)) != -1;) {
+        size_t i = 0;
+        while (i < COUNT(flags) && table[i].val != code)
+            i++;
+        if (i == COUNT(flags))
+            return FAIL(error, EINVAL, "%s %s; see shardfs --help", argv[optind - 1],
+                        code == ':' ? "needs a value" : "is not an option");
+        TRY(apply(&flags[i], options, optarg, error));
+    }
+    return 0;
+}
+
+int options_parse(int argc, char **argv, struct options *options, struct error *error)
+{
+    struct settings *chosen = &options->server.settings;
+    *options = (struct options){.server.settings.memory_limit = UINT64_MAX};
+    if (fuse_opt_add_arg(&options->fuse, "shardfs"))
+        out_of_memory();
+    TRY(add_mount_options(options, "default_permissions,fsname=shardfs,subtype=shardfs", error));
+    TRY(parse_flags(argc, argv, options, error));
+    /* mount.fuse3 puts the source, which means nothing here, before the mount point. */
+    if (argc - optind < 1 || argc - optind > 2)
+        return FAIL(error, EINVAL, "expected one mount point; see shardfs --help");
+
+    const char *mountpoint = argv[argc - 1];
+    if (!realpath(mountpoint, chosen->mountpoint) || access(chosen->mountpoint, F_OK) < 0) {
+        if (errno == ENOTCONN)
+            return FAIL(error, errno, "%s is a dead mount; run fusermount3 -u %s", mountpoint,
+                        mountpoint);
+        return FAIL(error, errno, "cannot use the mount point %s: %s", mountpoint, strerror(errno));
+    }
+    if (chosen->memory_limit < chosen->host_adapters)
+        return FAIL(error, EINVAL,
+                    "--memory-limit must leave each adapter at least one process byte");
+    if (chosen->state_directory[0])
+        return 0;
+    AUTO_FREE char *directory = default_state_directory();
+    return directory ? set_state_directory(options, directory, error)
+                     : FAIL(error, EINVAL, "HOME is not set; give --state-dir");
+}

@@ -1,0 +1,15 @@
+/* The command line, in the forms that users, mount.fuse3 and fstab give it. */
+#pragma once
+
+#include "core/base/error.h"
+#include "fs/fuse.h"
+#include "fs/server.h"
+
+struct options {
+    struct server_request server;
+    bool foreground;
+    struct fuse_args fuse; /* what is left for libfuse */
+};
+
+/* Exits after --help or --version. */
+int options_parse(int argc, char **argv, struct options *options, struct error *error);

@@ -1,0 +1,136 @@
+#include "fs/streams.h"
+
+#include "core/service/reports.h"
+
+#define PROGRESS_INTERVAL (250 * MILLISECOND)
+#define MAX_BACKLOG (4 * MIB)
+
+static VECTOR(struct handle *) streams;
+
+static bool is_readable(const struct handle *handle)
+{
+    return handle->text.size || handle->ended;
+}
+
+static void answer(struct handle *handle, struct parked_read read)
+{
+    size_t size = MIN(read.size, handle->text.size);
+    if (!size && handle->end_errnum)
+        fuse_reply_err(read.request, handle->end_errnum);
+    else if (fuse_reply_buf(read.request, handle->text.data, size) == 0)
+        buffer_drop_front(&handle->text, size);
+}
+
+static void wake(struct handle *handle)
+{
+    while (handle->parked.count && is_readable(handle)) {
+        struct parked_read first = handle->parked.at[0];
+        REMOVE_AT(handle->parked, 0);
+        answer(handle, first);
+    }
+    if (handle->poll && is_readable(handle)) {
+        fuse_lowlevel_notify_poll(handle->poll);
+        fuse_pollhandle_destroy(TAKE(handle->poll));
+    }
+}
+
+/* Adds what wait or progress has to say of its job now. */
+static void follow_job(struct handle *handle)
+{
+    struct node node;
+    if (!node_from_id(handle->node, &node))
+        return;
+    enum state state = node.item->state;
+    if (handle->behaviour == PROGRESS && handle->text.size > 64 * KIB)
+        buffer_cut(&handle->text, strcspn(handle->text.data, "\n") + 1); /* nobody is reading */
+    node.type->show(&node, &handle->text);
+    handle->ended = state != STATE_RUNNING;
+    if (handle->ended && handle->behaviour == WAIT && state != STATE_DONE)
+        handle->end_errnum = EIO;
+    if (!handle->ended && handle->behaviour == PROGRESS)
+        timer_start(&handle->tick, PROGRESS_INTERVAL);
+    else
+        timer_stop(&handle->tick);
+    wake(handle);
+}
+
+static void on_tick(struct timer *timer)
+{
+    follow_job(CONTAINER(timer, struct handle, tick));
+}
+
+void stream_begin(struct handle *handle)
+{
+    PUSH(streams, handle);
+    handle->tick.expired = on_tick;
+    if (handle->behaviour != EVENTS)
+        follow_job(handle);
+}
+
+void stream_end(struct handle *handle)
+{
+    REMOVE(streams, handle);
+    timer_stop(&handle->tick);
+    EACH (read, handle->parked)
+        fuse_reply_err(read->request, EINTR);
+    free(handle->parked.at);
+    if (handle->poll)
+        fuse_pollhandle_destroy(handle->poll);
+}
+
+static void on_interrupt(fuse_req_t request, void *context)
+{
+    struct handle *handle = context;
+    for (size_t at = handle->parked.count; at-- > 0;)
+        if (handle->parked.at[at].request == request) {
+            REMOVE_AT(handle->parked, at);
+            fuse_reply_err(request, EINTR);
+        }
+}
+
+void stream_read(struct handle *handle, fuse_req_t request, size_t size, bool may_block)
+{
+    if (is_readable(handle)) {
+        answer(handle, (struct parked_read){request, size});
+    } else if (!may_block || fuse_req_interrupted(request)) {
+        fuse_reply_err(request, may_block ? EINTR : EAGAIN);
+    } else {
+        PUSH(handle->parked, (struct parked_read){request, size});
+        fuse_req_interrupt_func(request, on_interrupt, handle);
+    }
+}
+
+bool stream_poll(struct handle *handle, struct fuse_pollhandle *poll)
+{
+    if (poll && handle->poll)
+        fuse_pollhandle_destroy(handle->poll);
+    if (poll)
+        handle->poll = poll;
+    return is_readable(handle);
+}
+
+/* A reason can name a user's files, so it goes only to those who may read the job. */
+static void add_event(struct handle *handle, const struct item *item)
+{
+    if (handle->text.size > MAX_BACKLOG) {
+        handle->ended = true;
+        handle->end_errnum = ENOBUFS;
+        return;
+    }
+    report_event(item, item->mode & S_IROTH || handle->reader == item->uid || handle->reader == 0,
+                 &handle->text);
+    wake(handle);
+}
+
+void streams_notify(const struct item *item)
+{
+    EACH (entry, streams) {
+        struct handle *handle = *entry;
+        if (handle->ended)
+            continue;
+        if (handle->behaviour == EVENTS)
+            add_event(handle, item);
+        else if (node_serial(handle->node) == item->serial)
+            follow_job(handle);
+    }
+}

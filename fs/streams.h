@@ -1,0 +1,19 @@
+/* The files that block: events, wait and progress. A blocked read costs no thread, and a signal
+ * ends it. Server only. */
+#pragma once
+
+#include "fs/handles.h"
+
+static inline bool is_stream(enum behaviour behaviour)
+{
+    return behaviour == WAIT || behaviour == PROGRESS || behaviour == EVENTS;
+}
+
+void stream_begin(struct handle *handle);
+void stream_end(struct handle *handle);
+void stream_read(struct handle *handle, fuse_req_t request, size_t size, bool may_block);
+/* Takes `poll`, which may be NULL. True if a read would not block. */
+bool stream_poll(struct handle *handle, struct fuse_pollhandle *poll);
+
+/* The listener for items' changes. */
+void streams_notify(const struct item *item);

@@ -1,0 +1,44 @@
+project(
+  'shardfs', 'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>=1.0',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized', 'b_pie=true'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DSHARDFS_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla', '-Wundef',
+    # Tables leave out trailing zeros, and SET_TEXT cuts on purpose.
+    '-Wno-missing-field-initializers', '-Wno-format-truncation',
+    '-fstack-protector-strong', '-ffp-contract=off',
+  ),
+  language: 'c',
+)
+top = include_directories('.')
+system = [dependency('threads'), cc.find_library('dl'), cc.find_library('m')]
+cc.has_header('vulkan/vulkan_core.h', required: true)
+cc.has_header('dlpack/dlpack.h', required: true)
+
+subdir('core')
+subdir('client')
+
+udev = declare_dependency(
+  sources: files('udev/hotplug.c', 'udev/pci.c'),
+  dependencies: dependency('libudev'),
+)
+shardfs = executable(
+  'shardfs',
+  'fs/commands.c', 'fs/file_operations.c', 'fs/handles.c', 'fs/keeper.c', 'fs/main.c', 'fs/mount.c',
+  'fs/nodes.c', 'fs/operations.c', 'fs/options.c', 'fs/server.c', 'fs/streams.c', 'fs/tree.c',
+  dependencies: [core, udev, dependency('fuse3', version: '>=3.14')],
+  install: true,
+)
+
+criterion = dependency('criterion', required: get_option('tests'))
+if criterion.found()
+  subdir('tests')
+endif
