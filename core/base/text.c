@@ -85,19 +85,21 @@ char *path_join(const char *directory, const char *name)
 
 unsigned edit_distance(const char *a, const char *b)
 {
-    size_t length = strlen(b);
-    AUTO_FREE unsigned *row = NEW(unsigned, length + 1);
-    for (unsigned j = 0; j <= length; j++)
-        row[j] = j;
-    for (; *a; a++) {
-        unsigned diagonal = row[0]++;
-        for (size_t j = 1; j <= length; j++) {
-            unsigned replaced = diagonal + (*a != b[j - 1]);
-            diagonal = row[j];
-            row[j] = MIN(replaced, MIN(row[j], row[j - 1]) + 1);
+    size_t rows = strlen(a) + 1, width = strlen(b) + 1;
+    AUTO_FREE unsigned *cost = NEW(unsigned, rows * width);
+    for (size_t i = 0; i < rows; i++)
+        for (size_t j = 0; j < width; j++) {
+            unsigned *here = cost + i * width + j;
+            if (!i || !j) {
+                *here = (unsigned)(i + j);
+                continue;
+            }
+            const unsigned *above = here - width;
+            *here = MIN(above[-1] + (a[i - 1] != b[j - 1]), MIN(above[0], here[-1]) + 1);
+            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+                *here = MIN(*here, (above - width)[-2] + 1);
         }
-    }
-    return row[length];
+    return cost[rows * width - 1];
 }
 
 int compare_strings(const void *a, const void *b)

@@ -114,10 +114,8 @@ static int unknown_option(const char *key, struct error *error)
     unsigned distance = strlen(key) > 4 ? 3 : 2;
     for (size_t i = 0; i < COUNT(options); i++) {
         unsigned to_this = edit_distance(key, options[i].key);
-        bool swapped =
-            strlen(key) == 2 && key[0] == options[i].key[1] && key[1] == options[i].key[0];
-        if (swapped || to_this < distance) {
-            distance = swapped ? 0 : to_this;
+        if (to_this < distance) {
+            distance = to_this;
             nearest = options[i].key;
         }
     }

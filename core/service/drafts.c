@@ -139,8 +139,7 @@ static int check_size(const struct draft *draft, size_t adding, const char *data
     return 0;
 }
 
-int job_write(struct job *job, struct draft *draft, const char *data, size_t size,
-              struct writer writer, struct error *error)
+static int add_lines(struct job *job, struct draft *draft, const char *data, size_t size, struct writer writer, struct error *error)
 {
     if (draft->ran)
         return check_after_run(data, size, error);
@@ -167,6 +166,21 @@ int job_write(struct job *job, struct draft *draft, const char *data, size_t siz
         draft->line_start = searched;
     }
     return 0;
+}
+
+int job_write(struct job *job, struct draft *draft, const char *data, size_t size, struct writer writer, struct error *error)
+{
+    /* Buffered I/O sends a refused write again when the file is closed. It must not count twice. */
+    struct digest digest = blake3(data, size);
+    if (digest_equal(&digest, &draft->refused)) {
+        buffer_cut(&draft->text, draft->before_refused);
+        const char *text = buffer_text(&draft->text), *newline = strrchr(text, '\n');
+        draft->line_start = newline ? (size_t)(newline + 1 - text) : 0;
+    }
+    draft->before_refused = draft->text.size;
+    int result = add_lines(job, draft, data, size, writer, error);
+    draft->refused = result < 0 ? digest : (struct digest){0};
+    return result;
 }
 
 int job_flush(struct job *job, struct draft *draft, struct writer writer, struct error *error)

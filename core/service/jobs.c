@@ -113,6 +113,8 @@ static void on_rehashed(void *context, unsigned rank, struct message *answer,
 /* Sealed host memory cannot change, so there the worker only confirms that it is sealed. */
 int job_verify(struct job *job, struct completion *completion, struct error *error)
 {
+    if (job->item.state == STATE_FAILED)
+        return FAIL(error, EINVAL, "%s", job->item.reason.text);
     if (!job->result || !job->result->plan.ranks.count)
         return FAIL(error, EINVAL, "the job holds no tensors to verify");
     struct verification *check = NEW(struct verification, 1);

@@ -12,6 +12,9 @@ struct draft {
     struct buffer text;
     size_t line_start; /* of the line that has no newline yet */
     bool ran;
+    /* The last write, if it was refused, and the size of the text before it. */
+    struct digest refused;
+    size_t before_refused;
 };
 
 /* Who is writing, as the kernel tells it. */

@@ -1,0 +1,53 @@
+"""A mount for the benchmark, and the timing of one job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+BINARY = Path(os.environ.get("SHARDFS_BUILD", Path(__file__).parents[1] / "build")) / "shardfs"
+
+
+class Mount:
+    def __init__(self, path: Path, seconds_to_mount: float) -> None:
+        self.path = path
+        self.seconds_to_mount = seconds_to_mount
+        self.on_gpu = not (path / "gpus/host0").exists()
+
+    @contextlib.contextmanager
+    def job(self, *lines: object, name: str = "bench") -> Iterator[tuple[Path, float]]:
+        """Runs a job, and gives the seconds from the write of `run` to the return of `wait`."""
+        job = self.path / "jobs" / name
+        job.mkdir()
+        try:
+            (job / "manifest").write_text("".join(f"{line}\n" for line in lines))
+            start = time.perf_counter()
+            (job / "ctl").write_text("run\n")
+            try:
+                (job / "wait").read_bytes()
+            except OSError:
+                raise SystemExit((job / "error").read_text()) from None
+            yield job, time.perf_counter() - start
+        finally:
+            job.rmdir()
+
+    def seconds(self, *lines: object) -> float:
+        time.sleep(0.1)  # for the last job's memory to be given back
+        with self.job(*lines) as (_, seconds):
+            return seconds
+
+
+@contextlib.contextmanager
+def mounted(folder: Path, *options: str) -> Iterator[Mount]:
+    path = folder / "mnt"
+    path.mkdir(parents=True, exist_ok=True)
+    start = time.perf_counter()
+    subprocess.run([BINARY, "--state-dir", folder / "state", *options, path], check=True)
+    try:
+        yield Mount(path, time.perf_counter() - start)
+    finally:
+        subprocess.run(["umount", path] if os.geteuid() == 0 else ["fusermount3", "-uz", path])

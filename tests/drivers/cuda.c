@@ -1,0 +1,191 @@
+/* A libcuda.so.1 with several GPUs, whose memory is memfds and whose kernels run on the host. */
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include "core/backend/cuda_abi.h"
+#include "core/backend/host_batch.h"
+#include "core/hash/blake3.h"
+#include "tests/drivers/scenario.h"
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#define DECLARE(name, ...) cu_result name(__VA_ARGS__);
+CUDA_FUNCTIONS(DECLARE)
+
+enum { INVALID_VALUE = 1, LAUNCH_FAILED = 719 };
+
+static struct fake_gpu gpus[MAX_FAKE_GPUS];
+static int count, current;
+
+static bool fails(const char *function, int device)
+{
+    AUTO_FREE char *one = format("%s %d", function, gpus[device].number), *any = format("%s *", function);
+    return scenario_lists("fail", one) || scenario_lists("fail", any);
+}
+
+#define MAY_FAIL(device)                                                                           \
+    do {                                                                                           \
+        if (fails(__func__, device))                                                               \
+            return LAUNCH_FAILED;                                                                  \
+    } while (0)
+#define SUCCEEDS(name, ...)                                                                        \
+    cu_result name(__VA_ARGS__)                                                                    \
+    {                                                                                              \
+        MAY_FAIL(current);                                                                         \
+        return 0;                                                                                  \
+    }
+#define GIVES(name, statement, ...)                                                                \
+    cu_result name(__VA_ARGS__)                                                                    \
+    {                                                                                              \
+        MAY_FAIL(current);                                                                         \
+        statement;                                                                                 \
+        return 0;                                                                                  \
+    }
+
+static void see(const struct fake_gpu *gpu)
+{
+    /* As with the real driver, a process sees one MIG instance, and then nothing else. */
+    if (count && (gpu->mig || gpus[0].mig))
+        return;
+    gpus[count++] = *gpu;
+    AUTO_FREE char *name = format("node-%d", gpu->number), *path = scenario_path(name);
+    open(path, O_RDONLY | O_CREAT | O_CLOEXEC, 0666);
+}
+
+cu_result cuInit(unsigned flags)
+{
+    if (count)
+        return 0;
+    struct fake_gpu all[MAX_FAKE_GPUS];
+    size_t total = scenario_gpus(all);
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    AUTO_FREE char *list = format("%s", visible ? visible : "0,1,2,3,4,5,6,7");
+    for (char *rest, *name = strtok_r(list, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
+        for (size_t i = 0; i < total; i++)
+            if (equal(name, fake_uuid(&all[i]).text) || (*name == (char)('0' + i) && !name[1]))
+                see(&all[i]);
+    for (int i = 0; i < count; i++)
+        MAY_FAIL(i);
+    return count ? 0 : CU_NO_DEVICE;
+}
+
+cu_result cuGetErrorString(cu_result result, const char **text)
+{
+    *text = result == CU_OUT_OF_MEMORY ? "out of memory" : "injected failure";
+    return 0;
+}
+
+cu_result cuDeviceGetName(char *name, int size, cu_device device)
+{
+    MAY_FAIL(device);
+    snprintf(name, (size_t)size, "Test GPU %d%s", gpus[device].number, gpus[device].mig ? " MIG 1g" : "");
+    return 0;
+}
+
+cu_result cuDeviceGetAttribute(int *value, int attribute, cu_device device)
+{
+    *value = attribute == CU_CAPABILITY_MAJOR ? 9 : attribute == CU_CAPABILITY_MINOR ? 0 : 4;
+    return 0;
+}
+
+cu_result cuDevicePrimaryCtxRetain(cu_context *context, cu_device device)
+{
+    MAY_FAIL(device);
+    current = device;
+    *context = (cu_context)&gpus[device];
+    return 0;
+}
+
+cu_result cuMemCreate(cu_handle *handle, size_t size, const struct cu_allocation *kind, unsigned long long flags)
+{
+    if (fails("full", current))
+        return CU_OUT_OF_MEMORY;
+    MAY_FAIL(current);
+    if (size % (2 * MIB) || kind->handle_types != CU_HANDLE_FD)
+        return INVALID_VALUE;
+    /* Real memory is not handed out cleared. */
+    int fd = memory_file("fake-gpu", size);
+    *handle = (cu_handle)fd;
+    return pwrite(fd, "stale", 5, (off_t)size - 5) == 5 ? 0 : INVALID_VALUE;
+}
+
+static void hash_memory(unsigned blocks, void **arguments)
+{
+    const uint8_t *memory = *(const uint8_t **)arguments[0];
+    uint64_t bytes = *(uint64_t *)arguments[1], first = *(uint64_t *)arguments[2];
+    for (uint64_t i = 0, start = first * TILE_BYTES; i < blocks; i++, start += TILE_BYTES)
+        (*(struct digest **)arguments[3])[i] =
+            blake3_tile(memory + start, MIN(bytes - start, TILE_BYTES), start / BLAKE3_CHUNK, bytes <= TILE_BYTES);
+}
+
+cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsigned z, unsigned threads,
+                         unsigned threads_y, unsigned threads_z, unsigned shared, cu_stream stream,
+                         void **arguments, void **extra)
+{
+    MAY_FAIL(current);
+    if (equal((const char *)function, "hash_memory")) {
+        hash_memory(blocks, arguments);
+        return 0;
+    }
+    struct batch *batch = *(struct batch **)arguments[1];
+    host_run_batch(*(const uint8_t **)arguments[0], batch);
+    batch->digests[0][0] ^= fails("arithmetic", current);
+    return 0;
+}
+
+cu_result cuEventSynchronize(cu_event event)
+{
+    AUTO_FREE char *number = format("%d", gpus[current].number);
+    while (scenario_lists("hold", number))
+        usleep(2000);
+    MAY_FAIL(current);
+    return 0;
+}
+
+static void *at(cu_address address)
+{
+    return (void *)(uintptr_t)address;
+}
+
+static cu_address reserve(size_t size, int protection)
+{
+    return (uintptr_t)mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+
+/* clang-format off */
+GIVES(cuDeviceGetCount, *out = count, int *out)
+GIVES(cuDeviceGet, *out = ordinal, cu_device *out, int ordinal)
+GIVES(cuDeviceGetUuid_v2, memcpy(out, gpus[device].uuid, 16), struct cu_uuid *out, cu_device device)
+GIVES(cuDeviceTotalMem_v2, *out = gpus[device].memory, size_t *out, cu_device device)
+GIVES(cuDeviceGetPCIBusId, snprintf(out, (size_t)size, "0000:%02X:00.0", 0xa0 + gpus[device].number * !gpus[device].mig), char *out, int size, cu_device device)
+GIVES(cuDriverGetVersion, *out = 13000, int *out)
+GIVES(cuModuleGetFunction, *out = (cu_function)name, cu_function *out, cu_module module, const char *name)
+GIVES(cuStreamCreate, *out = (cu_stream)gpus, cu_stream *out, unsigned flags)
+GIVES(cuEventCreate, *out = (cu_event)gpus, cu_event *out, unsigned flags)
+GIVES(cuMemGetInfo_v2, *available = *total = MIB, size_t *available, size_t *total)
+GIVES(cuMemAlloc_v2, *out = reserve(size, PROT_READ | PROT_WRITE), cu_address *out, size_t size)
+GIVES(cuMemHostGetDevicePointer_v2, *out = (uintptr_t)host, cu_address *out, void *host, unsigned flags)
+GIVES(cuMemExportToShareableHandle, *(int *)out = dup((int)handle), void *out, cu_handle handle, int type, unsigned long long flags)
+GIVES(cuMemImportFromShareableHandle, *out = (cu_handle)dup((int)(intptr_t)fd), cu_handle *out, void *fd, int type)
+GIVES(cuMemAddressReserve, *out = reserve(size, PROT_NONE), cu_address *out, size_t size, size_t alignment, cu_address hint, unsigned long long flags)
+GIVES(cuMemMap, mmap(at(address), size, PROT_NONE, MAP_SHARED | MAP_FIXED, (int)handle, 0), cu_address address, size_t size, size_t offset, cu_handle handle, unsigned long long flags)
+GIVES(cuMemSetAccess, mprotect(at(address), size, access->flags), cu_address address, size_t size, const struct cu_access *access, size_t entries)
+GIVES(cuMemAddressFree, munmap(at(address), size), cu_address address, size_t size)
+GIVES(cuMemRelease, close((int)handle), cu_handle handle)
+GIVES(cuMemsetD8Async, memset(at(address), value, size), cu_address address, unsigned char value, size_t size, cu_stream stream)
+GIVES(cuMemcpyHtoDAsync_v2, memcpy(at(to), from, size), cu_address to, const void *from, size_t size, cu_stream stream)
+GIVES(cuMemcpyDtoH_v2, memcpy(to, at(from), size), void *to, cu_address from, size_t size)
+SUCCEEDS(cuDevicePrimaryCtxRelease_v2, cu_device device)
+SUCCEEDS(cuCtxPushCurrent_v2, cu_context context)
+SUCCEEDS(cuCtxPopCurrent_v2, cu_context *context)
+SUCCEEDS(cuCtxSetCurrent, cu_context context)
+SUCCEEDS(cuCtxSynchronize, void)
+SUCCEEDS(cuModuleLoadData, cu_module *module, const void *image)
+SUCCEEDS(cuStreamSynchronize, cu_stream stream)
+SUCCEEDS(cuStreamDestroy_v2, cu_stream stream)
+SUCCEEDS(cuEventRecord, cu_event event, cu_stream stream)
+SUCCEEDS(cuEventDestroy_v2, cu_event event)
+SUCCEEDS(cuMemFree_v2, cu_address address)
+SUCCEEDS(cuMemUnmap, cu_address address, size_t size)
+SUCCEEDS(cuMemHostRegister_v2, void *host, size_t size, unsigned flags)
+SUCCEEDS(cuMemHostUnregister, void *host)
+/* clang-format on */

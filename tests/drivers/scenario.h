@@ -1,0 +1,29 @@
+/* What the test drivers share. A test steers them through files in $FAKE_GPUS:
+ *   gpus     a line for each GPU: NUMBER MEMORY_BYTES [mig]
+ *   version  the driver's version
+ *   fail     lines of "FUNCTION NUMBER", or "FUNCTION *": those calls fail
+ *   hold     while it lists a GPU's number, kernels on that GPU do not end
+ *   xid      "NUMBER XID": NVML reports it once, and removes the file
+ * A process that has initialised CUDA holds node-NUMBER open for each GPU that it sees. */
+#pragma once
+
+#include "core/base/files.h"
+#include "core/base/text.h"
+
+enum { MAX_FAKE_GPUS = 16 };
+
+struct fake_gpu {
+    uint8_t number, uuid[16];
+    uint64_t memory;
+    bool mig;
+};
+
+char *scenario_path(const char *name);
+char *scenario_read(const char *name);
+bool scenario_lists(const char *name, const char *line);
+size_t scenario_gpus(struct fake_gpu gpus[MAX_FAKE_GPUS]);
+
+static inline struct short_text fake_uuid(const struct fake_gpu *gpu)
+{
+    return uuid_text(gpu->mig ? "MIG-" : "GPU-", gpu->uuid);
+}

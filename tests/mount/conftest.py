@@ -1,0 +1,98 @@
+import functools
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import BUILD, ROOT, FakeGpus, Mount
+
+sys.path.insert(0, str(ROOT / "client" / "python"))
+
+
+@functools.cache
+def has_gpu():
+    return shutil.which("nvidia-smi") and b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+
+
+def require_kernels():
+    if not (BUILD / "core" / "kernels.fatbin").exists():
+        pytest.skip("built without the CUDA toolkit")
+
+
+def require_gpu():
+    if not has_gpu():
+        pytest.skip("no NVIDIA GPU")
+    require_kernels()
+
+
+def start_backend(backend, folder, *options):
+    if backend == "host":
+        mount = Mount(folder, "--host-adapters", "1", *options)
+    elif backend == "gpu":
+        require_gpu()
+        mount = Mount(folder, *options)
+    else:
+        require_kernels()
+        mount = Mount(folder, *options, env=FakeGpus(folder / "gpus", 1).env)
+    mount.backend = backend
+    return mount
+
+
+@pytest.fixture(scope="session", params=["host", "test-driver", "gpu"])
+def backend_mount(request, tmp_path_factory):
+    mount = start_backend(request.param, tmp_path_factory.mktemp("mount"))
+    yield mount
+    mount.stop()
+
+
+@pytest.fixture(scope="session")
+def host_mount(tmp_path_factory):
+    mount = Mount(tmp_path_factory.mktemp("mount"), "--host-adapters", "2")
+    yield mount
+    mount.stop()
+
+
+def emptied(mount):
+    yield mount
+    for job in (mount / "jobs").iterdir():
+        job.rmdir()
+
+
+@pytest.fixture
+def mount(backend_mount):
+    """A mount on each backend in turn."""
+    yield from emptied(backend_mount)
+
+
+@pytest.fixture
+def real_mount(mount):
+    """The same, where a framework has to be able to use the memory."""
+    if mount.backend == "test-driver":
+        pytest.skip("PyTorch cannot use the test driver")
+    return mount
+
+
+@pytest.fixture
+def host(host_mount):
+    """A mount with two host adapters, for what no backend changes."""
+    yield from emptied(host_mount)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts mounts of the test's own, which share a state directory."""
+    started = []
+
+    def start(*options, **settings):
+        started.append(Mount(tmp_path, *options, **settings))
+        return started[-1]
+
+    yield start
+    for mount in started:
+        mount.stop()
+
+
+@pytest.fixture
+def gpus(tmp_path):
+    require_kernels()
+    return FakeGpus(tmp_path / "gpus", 1, 2, 3)

@@ -1,0 +1,192 @@
+"""A mount under test, driven through its files as a user would."""
+
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import checkpoints
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("SHARDFS_BUILD", ROOT / "build")).resolve()
+DRIVERS = BUILD / "tests" / "drivers"
+_names = (f"job{number}" for number in itertools.count())
+
+
+def until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.005)
+    return result
+
+
+def text(path):
+    return path.read_text().removesuffix("\n")
+
+
+def children(pid):
+    with contextlib.suppress(OSError):
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return []
+
+
+def descendants(pid):
+    return [found for child in children(pid) for found in (child, *descendants(child))]
+
+
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def open_files(pid):
+    found = []
+    with contextlib.suppress(OSError):
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                found.append(os.readlink(fd))
+    return found
+
+
+class Item:
+    """The directory of an adapter, a route or a job."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def __fspath__(self):
+        return str(self.path)
+
+    @property
+    def state(self):
+        return text(self / "state")
+
+    @property
+    def error(self):
+        return text(self / "error")
+
+    def ctl(self, command):
+        (self / "ctl").write_text(command + "\n")
+
+    def json(self, name):
+        return json.loads((self / name).read_text())
+
+
+class Job(Item):
+    def write(self, *lines):
+        (self / "manifest").write_bytes(b"".join(os.fsencode(line) + b"\n" for line in lines))
+        return self
+
+    def wait(self):
+        return subprocess.run(["cat", self / "wait"], capture_output=True, text=True, timeout=300)
+
+    def done(self):
+        assert self.wait().returncode == 0, self.error
+        return self
+
+    def failure(self):
+        """The reason, having checked all that a failed job promises."""
+        waited = self.wait()
+        assert (waited.returncode, self.state) == (1, "failed")
+        assert waited.stdout == self.error + "\n"
+        assert not {"result.json", "sums", "ranks"} & set(os.listdir(self))
+        return self.error
+
+    @property
+    def result(self):
+        return self.json("result.json")
+
+    def tensors(self, rank=0):
+        return checkpoints.read(self / f"ranks/{rank}/model.safetensors")
+
+
+class Mount:
+    def __init__(self, folder, *options, env=None, prefix=()):
+        self.path, self.state_dir, self.log = folder / "mnt", folder / "state", folder / "log"
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.env = {**os.environ, **(env or {})}
+        command = [*prefix, BUILD / "shardfs", "-f", "--state-dir", self.state_dir, *options, self.path]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, stderr=log, env=self.env)
+        until(lambda: "serving" in self.log.read_text() or self.process.poll() is not None, 90)
+        assert self.process.poll() is None, self.log.read_text()
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.terminate()
+        assert self.process.wait(30) == 0, self.log.read_text()
+        assert "Sanitizer" not in self.log.read_text() and "runtime error" not in self.log.read_text(), self.log.read_text()
+
+    def processes(self, role=""):
+        found = []
+        for pid in descendants(self.process.pid):
+            with contextlib.suppress(OSError):
+                if f"--role={role}".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    found.append(pid)
+        return found
+
+    def adapter(self, name):
+        return Item(self / "gpus" / name)
+
+    def route(self, name="default", calibrate=None):
+        route = Item(self / "routes" / name)
+        route.path.mkdir(exist_ok=True)
+        if calibrate is not None:
+            route.ctl(f"calibrate {calibrate}")
+        return route
+
+    def job(self):
+        job = Job(self / "jobs" / next(_names))
+        job.path.mkdir()
+        return job
+
+    def run(self, *lines):
+        return self.job().write(*lines, "run")
+
+    def census(self):
+        return json.loads((self / "gpus/census.json").read_text())
+
+    def resident(self):
+        return sum(int(text(path)) for path in (self / "gpus").glob("*/resident"))
+
+    def metric(self, name):
+        lines = (line.split() for line in text(self / "metrics").splitlines())
+        return next(float(words[1]) for words in lines if words[0] == f"shardfs_{name}")
+
+
+class FakeGpus:
+    """Steers the test drivers; tests/drivers/scenario.h has the files."""
+
+    def __init__(self, folder, *numbers):
+        self.folder = folder
+        folder.mkdir()
+        self.set("version", "580.1")
+        self.plug(*numbers)
+        libraries = os.pathsep.join(filter(None, [str(DRIVERS), os.environ.get("LD_LIBRARY_PATH")]))
+        self.env = {"FAKE_GPUS": str(folder), "LD_LIBRARY_PATH": libraries}
+
+    def set(self, name, *lines):
+        (self.folder / "next").write_text("\n".join(map(str, lines)))
+        (self.folder / "next").replace(self.folder / name)
+
+    def plug(self, *numbers, kind=""):
+        self.set("gpus", *(f"{number} {1 << 30} {kind}" for number in numbers))
+
+    def holders(self, mount, number):
+        node = str(self.folder / f"node-{number}")
+        return [pid for pid in mount.processes() if node in open_files(pid)]
+
+    @staticmethod
+    def uuid(number, prefix="GPU"):
+        return "-".join([prefix, *(f"{number:02x}" * count for count in (4, 2, 2, 2, 6))])
