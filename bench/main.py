@@ -79,7 +79,9 @@ def peer_rates(bench: Bench, mount: Mount, cold: bool = False) -> dict[str, floa
             continue
         repeats = 1 if cold else min(bench.repeats, 3)
         command = [sys.executable, peers.__file__, name, str(repeats), *map(str, bench.files)]
-        ran = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"COLD": "1" * cold})
+        ran = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"COLD": "1" * cold}
+        )
         if ran.returncode:
             row(name, "failed", ran.stderr.strip().splitlines()[-1][:200])
             continue
@@ -99,10 +101,17 @@ def load(bench: Bench, mount: Mount) -> None:
     row("pinned copy" if mount.on_gpu else "copy in memory", f"{limit / 1e9:.2f} GB/s")
     rate_row("shardfs, first load after mounting", first, limit, of)
     rate_row("shardfs", later, limit, of)
-    experts = data.write_checkpoint(bench.folder / "experts", data.expert_shapes(bench.gigabytes, 20_000))
+    experts = data.write_checkpoint(
+        bench.folder / "experts", data.expert_shapes(bench.gigabytes, 20_000)
+    )
     data.flush(experts)
     seconds = bench.median(lambda: mount.seconds(experts[0].parent))
-    rate_row("shardfs, 20,000 tensors", sum(f.stat().st_size for f in experts) / seconds, later, "shardfs")
+    rate_row(
+        "shardfs, 20,000 tensors",
+        sum(f.stat().st_size for f in experts) / seconds,
+        later,
+        "shardfs",
+    )
     for file in experts:
         file.unlink()
 
@@ -147,8 +156,14 @@ def digest(bench: Bench, mount: Mount) -> None:
             row(f"{label}: b3sum", f"{theirs:.3f} s")
             for where, used in {"GPU": mount, "host adapter": host}.items():
                 if used is host or used.on_gpu:
-                    ours = statistics.median(used.seconds("op=digest", path) for _ in range(bench.repeats))
-                    row(f"{label}: shardfs, {where}", f"{ours:.3f} s", f"{ours / theirs:.2f} of b3sum")
+                    ours = statistics.median(
+                        used.seconds("op=digest", path) for _ in range(bench.repeats)
+                    )
+                    row(
+                        f"{label}: shardfs, {where}",
+                        f"{ours:.3f} s",
+                        f"{ours / theirs:.2f} of b3sum",
+                    )
 
 
 def cold(bench: Bench, mount: Mount) -> None:
@@ -166,8 +181,12 @@ CASES = {case.__name__: case for case in (load, attach, others, digest, cold)}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
-    parser.add_argument("--dir", help="where to generate the inputs; the temporary folder by default")
-    parser.add_argument("--gigabytes", type=float, default=8, help="the least size of the checkpoint")
+    parser.add_argument(
+        "--dir", help="where to generate the inputs; the temporary folder by default"
+    )
+    parser.add_argument(
+        "--gigabytes", type=float, default=8, help="the least size of the checkpoint"
+    )
     parser.add_argument("--repeats", type=int, default=5, help="runs to take the median of")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():

@@ -1,5 +1,16 @@
 subdir('drivers')
-executable(
-  'attach_probe', 'mount/attach_probe.c',
-  link_with: libshardfs, include_directories: top,
+executable('attach_probe', 'mount/attach_probe.c', link_with: libshardfs, include_directories: top)
+
+unit_sources = files(
+  'unit/blake3.c', 'unit/census.c', 'unit/clip.c', 'unit/discovery.c', 'unit/headers.c',
+  'unit/manifest.c', 'unit/route.c', 'unit/share.c', 'unit/text.c',
 )
+toolkit_headers = []
+if nvcc.found()
+  folder = import('fs').parent(import('fs').parent(nvcc.full_path())) / 'include'
+  toolkit_headers = ['-isystem', folder]
+  if cc.has_header('cuda.h', args: toolkit_headers)
+    unit_sources += files('unit/cuda_abi.c')
+  endif
+endif
+test('unit', executable('unit_tests', unit_sources, c_args: toolkit_headers, dependencies: [core, criterion]))

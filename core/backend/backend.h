@@ -31,10 +31,16 @@ struct queue {
     struct staging *staging;
 };
 
+static inline bool batch_is_done(const struct batch *batch)
+{
+    return __atomic_load_n(&batch->done, __ATOMIC_ACQUIRE);
+}
+
 /* -ENOMEM means that the device is full. Any other failure means that it can not be trusted. */
 struct backend {
     uint64_t granularity;
-    bool is_host; /* work is done when submit() returns, and frozen memory cannot change */
+    uint32_t piece_bytes; /* a power of two, from TILE_BYTES to PIECE_BYTES */
+    bool is_host;         /* work is done when submit() returns, and frozen memory cannot change */
 
     int (*open)(const struct exposure *device, struct runtime **runtime, struct error *error);
     void (*close)(struct runtime *runtime);
@@ -56,7 +62,8 @@ struct backend {
                       struct error *error);
     void (*close_queue)(struct queue *queue);
     /* Stages the slot's first `bytes`, then runs its batch. With 0 bytes, the batch runs on what
-     * the queue staged last. Slot and batch are the backend's until wait() returns. */
+     * the queue staged last. Slot and batch are the backend's until wait() returns, which it does
+     * at once if batch_is_done(). */
     int (*submit)(struct queue *queue, unsigned slot, size_t bytes, struct error *error);
     int (*wait)(struct queue *queue, unsigned slot, struct error *error);
     /* The BLAKE3 of the memory's first `bytes`, computed where they are. NULL on the host. */

@@ -7,7 +7,7 @@
 #include "core/hash/blake3_core.h"
 
 enum {
-    PIECE_BYTES = 2 << 20,           /* what one slot holds of a shard; a power of two */
+    PIECE_BYTES = 2 << 20,           /* the most that one slot holds of a shard */
     SLOT_BYTES = PIECE_BYTES + 4096, /* with room for the seams at a piece's two ends */
     SLOTS = 4,                       /* in one queue */
     COPY_BYTES = 64 << 10,           /* the most that one copy reads */
@@ -33,6 +33,7 @@ struct copy {
 
 struct batch {
     uint32_t tile_count, copy_count;
+    uint32_t done; /* set by the device, after everything else that it writes */
     struct tile tiles[BATCH_TILES];
     uint32_t digests[BATCH_TILES][8];
     struct copy copies[BATCH_COPIES];

@@ -1,14 +1,17 @@
 /* The CUDA backend: ranks are virtual-memory allocations, and a queue is a stream. */
 #include "core/backend/cuda.h"
 
+#include <sched.h>
+
+#include "core/base/system.h"
 #include "core/base/text.h"
 #include "core/census/cuda_discovery.h"
 
 struct cuda_queue {
     struct queue base;
     cu_stream stream;
-    cu_event done[SLOTS];
-    cu_address staged; /* one slot's worth: the stream's order keeps its uses apart */
+
+    cu_address staged; /* one slot, shared in stream order; then a count of ended blocks */
     cu_address pinned; /* the host's staging, as kernels address it */
 };
 
@@ -182,8 +185,7 @@ static void cuda_close_queue(struct queue *base)
     const struct cuda_driver *driver = &as_cuda(base->runtime)->driver;
     if (queue->stream)
         driver->cuStreamDestroy_v2(queue->stream);
-    for (size_t i = 0; i < SLOTS && queue->done[i]; i++)
-        driver->cuEventDestroy_v2(queue->done[i]);
+
     if (queue->staged)
         driver->cuMemFree_v2(queue->staged);
     driver->cuMemHostUnregister(base->staging);
@@ -193,10 +195,9 @@ static int prepare_queue(struct cuda_runtime *cuda, struct cuda_queue *queue, st
 {
     CU(cuMemHostRegister_v2, queue->base.staging, sizeof(struct staging), CU_REGISTER_MAPPED);
     CU(cuMemHostGetDevicePointer_v2, &queue->pinned, queue->base.staging, 0);
-    CU(cuMemAlloc_v2, &queue->staged, SLOT_BYTES);
+    CU(cuMemAlloc_v2, &queue->staged, SLOT_BYTES + sizeof(unsigned));
     CU(cuStreamCreate, &queue->stream, CU_STREAM_INDEPENDENT);
-    for (size_t i = 0; i < SLOTS; i++)
-        CU(cuEventCreate, &queue->done[i], CU_EVENT_UNTIMED);
+    CU(cuMemsetD8Async, queue->staged + SLOT_BYTES, 0, sizeof(unsigned), queue->stream);
     return 0;
 }
 
@@ -220,19 +221,25 @@ static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, struct e
     struct batch *batch = &base->staging->batches[slot];
     cu_address described = queue->pinned + (cu_address)((char *)batch - (char *)base->staging);
     unsigned blocks = batch->tile_count + batch->copy_count;
+    batch->done = 0;
     if (bytes)
         CU(cuMemcpyHtoDAsync_v2, queue->staged, base->staging->slots[slot], bytes, queue->stream);
-    if (blocks)
-        CU(cuLaunchKernel, cuda->run_batch, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
-           (void *[]){&queue->staged, &described, &batch->tile_count}, NULL);
-    CU(cuEventRecord, queue->done[slot], queue->stream);
+    CU(cuLaunchKernel, cuda->run_batch, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
+       (void *[]){&queue->staged, &described, &batch->tile_count}, NULL);
+
     return 0;
 }
 
 static int cuda_wait(struct queue *base, unsigned slot, struct error *error)
 {
     struct cuda_runtime *cuda = as_cuda(base->runtime);
-    CU(cuEventSynchronize, CONTAINER(base, struct cuda_queue, base)->done[slot]);
+    /* Watching the batch takes none of the driver's locks, which the lanes would fight over.
+     * One that is long in coming may have faulted, and only the driver can say. */
+    const struct batch *batch = &base->staging->batches[slot];
+    for (uint64_t start = now_ns(); !batch_is_done(batch) && now_ns() - start < 2 * MILLISECOND;)
+        sched_yield();
+    if (!batch_is_done(batch))
+        CU(cuStreamSynchronize, CONTAINER(base, struct cuda_queue, base)->stream);
     return 0;
 }
 
@@ -259,6 +266,7 @@ static int cuda_hash(struct queue *base, const struct memory *memory, uint64_t b
 
 const struct backend cuda_backend = {
     .granularity = 2 * MIB,
+    .piece_bytes = PIECE_BYTES,
     .open = cuda_open,
     .close = cuda_close,
     .enter = cuda_enter,

@@ -13,13 +13,11 @@ typedef struct cu_context *cu_context;
 typedef struct cu_module *cu_module;
 typedef struct cu_function *cu_function;
 typedef struct cu_stream *cu_stream;
-typedef struct cu_event *cu_event;
 
 enum {
     CU_OUT_OF_MEMORY = 2,
     CU_STUB_LIBRARY = 34,
     CU_NO_DEVICE = 100,
-    CU_NOT_READY = 600,
 
     CU_MULTIPROCESSORS = 16,
     CU_CAPABILITY_MAJOR = 75,
@@ -33,7 +31,6 @@ enum {
     CU_ACCESS_READ_WRITE = 3,
     CU_REGISTER_MAPPED = 2,
     CU_STREAM_INDEPENDENT = 1,
-    CU_EVENT_UNTIMED = 2,
 };
 
 struct cu_uuid {
@@ -91,10 +88,6 @@ struct cu_access {
     X(cuStreamCreate, cu_stream *, unsigned)                                                       \
     X(cuStreamSynchronize, cu_stream)                                                              \
     X(cuStreamDestroy_v2, cu_stream)                                                               \
-    X(cuEventCreate, cu_event *, unsigned)                                                         \
-    X(cuEventRecord, cu_event, cu_stream)                                                          \
-    X(cuEventSynchronize, cu_event)                                                                \
-    X(cuEventDestroy_v2, cu_event)                                                                 \
     X(cuMemGetInfo_v2, size_t *, size_t *)                                                         \
     X(cuMemAlloc_v2, cu_address *, size_t)                                                         \
     X(cuMemFree_v2, cu_address)                                                                    \

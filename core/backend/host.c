@@ -134,6 +134,7 @@ static int host_wait(struct queue *queue, unsigned slot, struct error *error)
 
 const struct backend host_backend = {
     .granularity = 4 * KIB,
+    .piece_bytes = TILE_BYTES, /* so that it is still in the L2 cache when it is hashed */
     .is_host = true,
     .open = host_open,
     .close = host_close,

@@ -79,4 +79,5 @@ void host_run_batch(const uint8_t *staged, struct batch *batch)
     }
     for (uint32_t i = 0; i < batch->copy_count; i++)
         run_copy(staged, &batch->copies[i]);
+    batch->done = 1;
 }

@@ -188,6 +188,15 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
         copy job = fetch(&work->copies[blockIdx.x - tile_count]);
         run_copy(staged + job.source, job);
     }
+    /* The last block to end tells the host, and leaves the count at 0 for the next batch. */
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence_system();
+        if (atomicInc((unsigned *)(staged + SLOT_BYTES), gridDim.x - 1) == gridDim.x - 1) {
+            __threadfence_system();
+            *(volatile uint32_t *)&work->done = 1;
+        }
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)

@@ -86,7 +86,7 @@ char *path_join(const char *directory, const char *name)
 unsigned edit_distance(const char *a, const char *b)
 {
     size_t rows = strlen(a) + 1, width = strlen(b) + 1;
-    AUTO_FREE unsigned *cost = NEW(unsigned, rows * width);
+    AUTO_FREE unsigned *cost = NEW(unsigned, rows *width);
     for (size_t i = 0; i < rows; i++)
         for (size_t j = 0; j < width; j++) {
             unsigned *here = cost + i * width + j;

@@ -18,7 +18,7 @@ const char *base_name(const char *path);
 char *directory_name(const char *path); /* "" for a bare name */
 char *path_join(const char *directory, const char *name);
 unsigned edit_distance(const char *a, const char *b); /* a swap of neighbours counts once */
-int compare_strings(const void *a, const void *b); /* for qsort over char * */
+int compare_strings(const void *a, const void *b);    /* for qsort over char * */
 
 bool parse_u64(const char *text, uint64_t *value);
 bool parse_size(const char *text, uint64_t *bytes); /* 64M, 1.5G, 40GiB: powers of 1024 */

@@ -131,6 +131,7 @@ static void probed(void *context, unsigned tag, struct message *answer,
     } else {
         adapter->timing = *(struct timing *)answer->data;
         adapter->failed_probes = 0;
+        gauges_expire();
         error_clear(&adapter->fault);
         propagate();
     }

@@ -139,7 +139,8 @@ static int check_size(const struct draft *draft, size_t adding, const char *data
     return 0;
 }
 
-static int add_lines(struct job *job, struct draft *draft, const char *data, size_t size, struct writer writer, struct error *error)
+static int add_lines(struct job *job, struct draft *draft, const char *data, size_t size,
+                     struct writer writer, struct error *error)
 {
     if (draft->ran)
         return check_after_run(data, size, error);
@@ -168,7 +169,8 @@ static int add_lines(struct job *job, struct draft *draft, const char *data, siz
     return 0;
 }
 
-int job_write(struct job *job, struct draft *draft, const char *data, size_t size, struct writer writer, struct error *error)
+int job_write(struct job *job, struct draft *draft, const char *data, size_t size,
+              struct writer writer, struct error *error)
 {
     /* Buffered I/O sends a refused write again when the file is closed. It must not count twice. */
     struct digest digest = blake3(data, size);

@@ -113,6 +113,11 @@ bool gauges_are_starting(void)
     return monitor && !sampled_at && patience.deadline;
 }
 
+void gauges_expire(void)
+{
+    sampled_at = MIN(sampled_at, 1);
+}
+
 void gauges_when_fresh(struct completion *completion)
 {
     uint64_t age = now_ns() - sampled_at;

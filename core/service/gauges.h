@@ -8,5 +8,7 @@
 void gauges_reconcile(void);
 /* Whether the first readings, which decide what files an adapter has, are on their way. */
 bool gauges_are_starting(void);
+/* The daemon has just changed what the GPUs hold, so the next reader waits for new readings. */
+void gauges_expire(void);
 /* Completes when the readings are fresh, or when waiting longer would be worse than old ones. */
 void gauges_when_fresh(struct completion *completion);

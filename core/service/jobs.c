@@ -1,6 +1,7 @@
 #include "core/service/jobs.h"
 
 #include "core/service/door.h"
+#include "core/service/gauges.h"
 #include "core/service/run.h"
 #include "core/service/workers.h"
 
@@ -37,6 +38,7 @@ void job_succeed(struct job *job, struct result *result)
     job->result = result;
     run_free(&job->run);
     job_totals.done++;
+    gauges_expire();
     item_set_state(&job->item, STATE_DONE, "");
 }
 

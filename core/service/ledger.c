@@ -4,6 +4,7 @@
 
 #include "core/backend/backend.h"
 #include "core/base/text.h"
+#include "core/service/gauges.h"
 #include "core/service/settings.h"
 #include "core/service/workers.h"
 
@@ -93,6 +94,7 @@ void residence_let_go(struct residence *residence)
     residence->let_go = true;
     close_fd(&residence->fd);
     workers_release(residence->id);
+    gauges_expire();
 }
 
 void residence_release(struct residence *residence)

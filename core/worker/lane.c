@@ -1,7 +1,9 @@
 /* One lane of a stream. Each slot goes round: claim and read, submit to the backend, retire. */
+#include "core/backend/host_batch.h"
 #include "core/worker/stream.h"
 
 enum { DIRECT_ALIGNMENT = 4096, SEAM_SIDE = 8 };
+enum { DEVICE_DEPTH = 2 }; /* slots with the device that are enough to keep it busy */
 
 struct slot {
     unsigned number, reads_pending;
@@ -43,6 +45,7 @@ static void start_reads(struct work *work, struct slot *slot)
             .into = slot_data(work, slot) + extent->window.staged,
             .size = cold ? (uint32_t)round_up(size, DIRECT_ALIGNMENT) : size,
             .offset = extent->window.offset,
+            .at_once = !cold && extent->open->view,
             .pending = &slot->reads_pending,
         };
         reader_add(&work->lane->reader, &extent->read);
@@ -143,12 +146,12 @@ static size_t stage_seams(struct work *work, struct slot *slot, struct window wh
     uint8_t *data = slot_data(work, slot);
     size_t count = 0;
     for (uint64_t after = 0; piece->open->seams && after < 2; after++) {
-        uint64_t cut = piece->window.offset + after * PIECE_BYTES;
+        uint64_t cut = piece->window.offset + after * piece->open->piece;
         if (!cut || cut >= piece->open->shard->file.size)
             continue;
-        struct seam *seam = &piece->open->seams[cut / PIECE_BYTES];
+        struct seam *seam = &piece->open->seams[cut / piece->open->piece];
         if (after)
-            memcpy(seam->bytes, data + PIECE_BYTES - SEAM_SIDE, SEAM_SIDE);
+            memcpy(seam->bytes, data + piece->window.length - SEAM_SIDE, SEAM_SIDE);
         else
             memcpy(seam->bytes + SEAM_SIDE, data, SEAM_SIDE);
         if (atomic_fetch_add(&seam->sides, 1) == 0)
@@ -174,7 +177,8 @@ static int describe_and_submit(struct work *work, struct slot *slot)
     return submit_batch(work, slot);
 }
 
-static void submit(struct work *work, struct slot *slot)
+/* Finishes the slot's reads, and describes its tiles. */
+static void prepare(struct work *work, struct slot *slot)
 {
     struct stream *stream = work->stream;
     struct batch *batch = slot_batch(work, slot);
@@ -193,7 +197,12 @@ static void submit(struct work *work, struct slot *slot)
         bytes += extent->window.length;
     }
     atomic_fetch_add(&stream->supply.board->bytes_read, bytes);
+}
 
+static void submit(struct work *work, struct slot *slot)
+{
+    struct stream *stream = work->stream;
+    prepare(work, slot);
     pthread_rwlock_rdlock(&stream->submitting);
     int result = stream->stopped ? 0 : describe_and_submit(work, slot);
     pthread_rwlock_unlock(&stream->submitting);
@@ -215,6 +224,64 @@ static void retire(struct work *work, struct slot *slot)
     }
 }
 
+static bool is_with_device(const struct work *work, const struct slot *slot)
+{
+    return slot->submitted && !batch_is_done(slot_batch(work, slot));
+}
+
+/* When nothing is to stay resident and the bus is the limit, waiting would waste the processor. */
+static void hash_here(struct work *work, struct slot *slot)
+{
+    struct batch *batch = slot_batch(work, slot);
+    prepare(work, slot);
+    host_run_batch(slot_data(work, slot), batch);
+    memcpy(slot->digests, batch->digests, batch->tile_count * sizeof(struct digest));
+}
+
+/* A retired slot is the next to be used, while it is still in the CPU's cache. */
+static void retire_at(struct work *work, struct slot **order, size_t at, size_t *claimed)
+{
+    struct slot *slot = order[at];
+    retire(work, slot);
+    for (--*claimed; at < *claimed; at++)
+        order[at] = order[at + 1];
+    order[at] = slot;
+}
+
+/* Of the slots in `order`, the first `submitted` are with the backend, and the rest up to `claimed`
+ * are being read. */
+static void circulate(struct work *work)
+{
+    struct stream *stream = work->stream;
+    struct slot *order[SLOTS];
+    for (unsigned i = 0; i < SLOTS; i++) {
+        order[i] = &work->slots[i];
+        order[i]->number = i;
+    }
+    size_t submitted = 0, claimed = 0;
+    for (bool more = true; more || claimed;) {
+        reader_collect(&work->lane->reader, false);
+        bool saturated = submitted == DEVICE_DEPTH;
+        if (submitted && (!is_with_device(work, order[0]) || (saturated && stream->rank_count) ||
+                          (!more && submitted == claimed))) {
+            retire_at(work, order, 0, &claimed);
+            submitted--;
+        } else if (submitted < claimed && !order[submitted]->reads_pending && saturated) {
+            hash_here(work, order[submitted]);
+            retire_at(work, order, submitted, &claimed);
+        } else if (submitted < claimed && !order[submitted]->reads_pending) {
+            submit(work, order[submitted++]);
+        } else if (more && claimed < SLOTS) {
+            more = !stream->stopped &&
+                   supply_claim(&stream->supply, &work->owned, &order[claimed]->claim);
+            if (more)
+                start_reads(work, order[claimed++]);
+        } else {
+            reader_collect(&work->lane->reader, true);
+        }
+    }
+}
+
 void lane_run(struct stream *stream, struct lane *lane)
 {
     AUTO_FREE struct work *work = NEW(struct work, 1);
@@ -222,31 +289,8 @@ void lane_run(struct stream *stream, struct lane *lane)
     work->lane = lane;
     work->backend = stream->runtime->backend;
     work->fault.phase = PHASE_SUBMIT;
-    for (unsigned i = 0; i < SLOTS; i++)
-        work->slots[i].number = i;
     if (work->backend->enter(stream->runtime, &work->fault.error) < 0)
         stream_stop(stream, &work->fault);
-
-    /* Slots [retired, submitted) are with the backend, and [submitted, claimed) are being read. */
-    size_t retired = 0, submitted = 0, claimed = 0;
-    for (bool more = true; more || retired < claimed;) {
-        struct slot *next = &work->slots[claimed % SLOTS];
-        reader_collect(&lane->reader, false);
-        if (submitted < claimed && !work->slots[submitted % SLOTS].reads_pending) {
-            submit(work, &work->slots[submitted++ % SLOTS]);
-        } else if (retired < submitted &&
-                   (work->backend->is_host || !more || claimed - retired == SLOTS)) {
-            retire(work, &work->slots[retired++ % SLOTS]);
-            if (retired == claimed) /* the first slot is the likeliest to be in the CPU's cache */
-                retired = submitted = claimed = 0;
-        } else if (more && claimed - retired < SLOTS) {
-            more = !stream->stopped && supply_claim(&stream->supply, &work->owned, &next->claim);
-            if (more)
-                start_reads(work, next);
-            claimed += more;
-        } else {
-            reader_collect(&lane->reader, true);
-        }
-    }
+    circulate(work);
     supply_abandon(&work->owned);
 }

@@ -35,6 +35,7 @@ void reader_add(struct reader *reader, struct read *read)
         io_uring_prep_read_fixed(entry, read->fd, read->into, read->size, read->offset, 0);
     else
         io_uring_prep_read(entry, read->fd, read->into, read->size, read->offset);
+    entry->rw_flags = read->at_once ? RWF_NOWAIT : 0;
     io_uring_sqe_set_data(entry, read);
     ++*read->pending;
     reader->in_flight++;

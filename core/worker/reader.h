@@ -18,6 +18,7 @@ struct read {
     void *into; /* inside the reader's buffer */
     uint32_t size, got;
     uint64_t offset;
+    bool at_once;      /* the ring is to give up where it would hand the read to a kernel thread */
     unsigned *pending; /* counts the reads of its group that are in flight */
 };
 

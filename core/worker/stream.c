@@ -22,7 +22,8 @@ int stream_open(struct stream **opened, struct runtime *runtime, uint32_t device
     int result = plan_open(&stream->plan, plan, error);
     if (mapped < 0)
         result = FAIL(error, -mapped, "cannot map the job's board: %s", strerror(-mapped));
-    supply_init(&stream->supply, &stream->plan, stream->board.data, feed, device);
+    supply_init(&stream->supply, &stream->plan, stream->board.data, feed, device,
+                runtime->backend->piece_bytes);
     if (result < 0)
         stream_release(stream);
     else

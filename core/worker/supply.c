@@ -5,16 +5,15 @@
 #include "core/base/system.h"
 #include "core/worker/pool.h"
 
-enum { SMALL_SHARD = PIECE_BYTES / 2 };
-
 void supply_init(struct supply *supply, const struct plan *plan, struct board *board, int feed,
-                 uint32_t device)
+                 uint32_t device, uint32_t piece)
 {
     uint64_t each = raise_descriptor_limit() / ((uint64_t)2 * MAX_LANES * SLOTS);
     *supply = (struct supply){.plan = plan,
                               .board = board,
                               .feed = feed,
                               .device = device,
+                              .piece = piece,
                               .batch = MAX(1, MIN(each, FEED_BATCH)),
                               .lock = PTHREAD_MUTEX_INITIALIZER};
 }
@@ -33,12 +32,12 @@ size_t supply_width(const struct supply *supply)
             bytes += supply->plan->shards.at[i].file.size;
             shards++;
         }
-    return MAX(divide_up(bytes, PIECE_BYTES), divide_up(shards, supply->batch));
+    return MAX(divide_up(bytes, supply->piece), divide_up(shards, supply->batch));
 }
 
-static size_t piece_count(const struct plan_shard *shard)
+static size_t piece_count(const struct plan_shard *shard, uint32_t piece)
 {
-    return MAX(1, divide_up(shard->file.size, PIECE_BYTES));
+    return MAX(1, divide_up(shard->file.size, piece));
 }
 
 /* NULL if the file could not be opened, which is then its outcome. */
@@ -55,16 +54,17 @@ static struct open_shard *open_shard(struct supply *supply, uint32_t number, str
     *open = (struct open_shard){.shard = shard,
                                 .outcome = outcome,
                                 .file = file,
+                                .piece = supply->piece,
                                 .sha256 = outcome->with_sha256 ? sha256_begin() : NULL,
-                                .pieces_left = piece_count(shard),
-                                .pieces = NEW(struct digest, piece_count(shard))};
+                                .pieces_left = piece_count(shard, supply->piece),
+                                .pieces = NEW(struct digest, piece_count(shard, supply->piece))};
     if (file.direct_fd >= 0) {
         void *view = mmap(NULL, shard->file.size, PROT_READ, MAP_SHARED, file.fd, 0);
         open->view = view == MAP_FAILED ? NULL : view;
     }
     if (shard->move_count &&
         moves_need_seams(supply->plan->moves.at + shard->first_move, shard->move_count))
-        open->seams = NEW(struct seam, piece_count(shard));
+        open->seams = NEW(struct seam, piece_count(shard, supply->piece));
     return open;
 }
 
@@ -78,7 +78,7 @@ static void end_pieces(struct open_shard *open, size_t count)
         errnum = FILE_CHANGED;
     if (open->sha256)
         outcome->sha256 = sha256_end(open->sha256);
-    outcome->blake3 = blake3_merge(open->pieces, piece_count(open->shard), true);
+    outcome->blake3 = blake3_merge(open->pieces, piece_count(open->shard, open->piece), true);
     outcome->errnum = errnum;
     outcome->state = errnum ? OUTCOME_FAILED : OUTCOME_DONE;
 
@@ -103,7 +103,7 @@ void supply_retire(const struct extent *extent, const struct digest *digest)
         give_up(extent->open, 1);
         return;
     }
-    extent->open->pieces[extent->window.offset / PIECE_BYTES] = *digest;
+    extent->open->pieces[extent->window.offset / extent->open->piece] = *digest;
     end_pieces(extent->open, 1);
 }
 
@@ -111,7 +111,7 @@ void supply_abandon(struct open_shard **open)
 {
     struct open_shard *left = TAKE(*open);
     if (left)
-        give_up(left, divide_up(left->shard->file.size - left->next, PIECE_BYTES));
+        give_up(left, divide_up(left->shard->file.size - left->next, left->piece));
 }
 
 static bool claim_piece(struct open_shard **from, struct claim *claim)
@@ -121,7 +121,7 @@ static bool claim_piece(struct open_shard **from, struct claim *claim)
         supply_abandon(from);
     if (!*from)
         return false;
-    uint32_t length = (uint32_t)MIN(open->shard->file.size - open->next, PIECE_BYTES);
+    uint32_t length = (uint32_t)MIN(open->shard->file.size - open->next, open->piece);
     claim->extents[claim->count++] = (struct extent){open, {open->next, length}};
     open->next += length;
     if (open->next == open->shard->file.size)
@@ -141,9 +141,9 @@ static bool advance(struct supply *supply, struct open_shard **owned, struct cla
         if (!is_wanted(supply, supply->next_shard))
             continue;
         uint64_t size = supply->plan->shards.at[supply->next_shard].file.size;
-        if (count && (size >= SMALL_SHARD || used + size >= PIECE_BYTES))
+        if (count && (size >= supply->piece / 2 || used + size >= supply->piece))
             break;
-        large = size >= SMALL_SHARD;
+        large = size >= supply->piece / 2;
         staged[count] = (uint32_t)used;
         numbers[count++] = (uint32_t)supply->next_shard;
         used += round_up(size + 1, BLAKE3_BLOCK);

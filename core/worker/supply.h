@@ -22,7 +22,8 @@ struct open_shard {
     struct fed_file file;
     void *view; /* mapped only to ask what is cached; never touched */
     struct sha256 *sha256;
-    uint64_t next; /* the first byte that no lane has claimed */
+    uint32_t piece; /* its size */
+    uint64_t next;  /* the first byte that no lane has claimed */
     atomic_size_t pieces_left;
     atomic_int errnum;
     atomic_bool direct_refused;
@@ -46,7 +47,7 @@ struct supply {
     const struct plan *plan;
     struct board *board;
     int feed;
-    uint32_t device;
+    uint32_t device, piece;
     size_t batch; /* the most small shards in one claim */
     pthread_mutex_t lock;
     size_t next_shard;
@@ -54,7 +55,7 @@ struct supply {
 };
 
 void supply_init(struct supply *supply, const struct plan *plan, struct board *board, int feed,
-                 uint32_t device);
+                 uint32_t device, uint32_t piece);
 /* How many lanes it can keep busy. */
 size_t supply_width(const struct supply *supply);
 /* False when nothing is left. SHA-256 needs a shard's pieces in order, so such a shard goes to one

@@ -18,7 +18,8 @@ static int count, current;
 
 static bool fails(const char *function, int device)
 {
-    AUTO_FREE char *one = format("%s %d", function, gpus[device].number), *any = format("%s *", function);
+    AUTO_FREE char *one = format("%s %d", function, gpus[device].number),
+                   *any = format("%s *", function);
     return scenario_lists("fail", one) || scenario_lists("fail", any);
 }
 
@@ -77,7 +78,8 @@ cu_result cuGetErrorString(cu_result result, const char **text)
 cu_result cuDeviceGetName(char *name, int size, cu_device device)
 {
     MAY_FAIL(device);
-    snprintf(name, (size_t)size, "Test GPU %d%s", gpus[device].number, gpus[device].mig ? " MIG 1g" : "");
+    snprintf(name, (size_t)size, "Test GPU %d%s", gpus[device].number,
+             gpus[device].mig ? " MIG 1g" : "");
     return 0;
 }
 
@@ -95,7 +97,8 @@ cu_result cuDevicePrimaryCtxRetain(cu_context *context, cu_device device)
     return 0;
 }
 
-cu_result cuMemCreate(cu_handle *handle, size_t size, const struct cu_allocation *kind, unsigned long long flags)
+cu_result cuMemCreate(cu_handle *handle, size_t size, const struct cu_allocation *kind,
+                      unsigned long long flags)
 {
     if (fails("full", current))
         return CU_OUT_OF_MEMORY;
@@ -114,12 +117,13 @@ static void hash_memory(unsigned blocks, void **arguments)
     uint64_t bytes = *(uint64_t *)arguments[1], first = *(uint64_t *)arguments[2];
     for (uint64_t i = 0, start = first * TILE_BYTES; i < blocks; i++, start += TILE_BYTES)
         (*(struct digest **)arguments[3])[i] =
-            blake3_tile(memory + start, MIN(bytes - start, TILE_BYTES), start / BLAKE3_CHUNK, bytes <= TILE_BYTES);
+            blake3_tile(memory + start, MIN(bytes - start, TILE_BYTES), start / BLAKE3_CHUNK,
+                        bytes <= TILE_BYTES);
 }
 
-cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsigned z, unsigned threads,
-                         unsigned threads_y, unsigned threads_z, unsigned shared, cu_stream stream,
-                         void **arguments, void **extra)
+cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsigned z,
+                         unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
+                         cu_stream stream, void **arguments, void **extra)
 {
     MAY_FAIL(current);
     if (equal((const char *)function, "hash_memory")) {
@@ -129,11 +133,15 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
     struct batch *batch = *(struct batch **)arguments[1];
     host_run_batch(*(const uint8_t **)arguments[0], batch);
     batch->digests[0][0] ^= fails("arithmetic", current);
+    AUTO_FREE char *number = format("%d", gpus[current].number);
+    batch->done = !scenario_lists("hold", number) && !fails("cuStreamSynchronize", current);
     return 0;
 }
 
-cu_result cuEventSynchronize(cu_event event)
+cu_result cuStreamSynchronize(cu_stream stream)
 {
+    if (!stream)
+        return 0;
     AUTO_FREE char *number = format("%d", gpus[current].number);
     while (scenario_lists("hold", number))
         usleep(2000);
@@ -160,7 +168,6 @@ GIVES(cuDeviceGetPCIBusId, snprintf(out, (size_t)size, "0000:%02X:00.0", 0xa0 + 
 GIVES(cuDriverGetVersion, *out = 13000, int *out)
 GIVES(cuModuleGetFunction, *out = (cu_function)name, cu_function *out, cu_module module, const char *name)
 GIVES(cuStreamCreate, *out = (cu_stream)gpus, cu_stream *out, unsigned flags)
-GIVES(cuEventCreate, *out = (cu_event)gpus, cu_event *out, unsigned flags)
 GIVES(cuMemGetInfo_v2, *available = *total = MIB, size_t *available, size_t *total)
 GIVES(cuMemAlloc_v2, *out = reserve(size, PROT_READ | PROT_WRITE), cu_address *out, size_t size)
 GIVES(cuMemHostGetDevicePointer_v2, *out = (uintptr_t)host, cu_address *out, void *host, unsigned flags)
@@ -180,10 +187,7 @@ SUCCEEDS(cuCtxPopCurrent_v2, cu_context *context)
 SUCCEEDS(cuCtxSetCurrent, cu_context context)
 SUCCEEDS(cuCtxSynchronize, void)
 SUCCEEDS(cuModuleLoadData, cu_module *module, const void *image)
-SUCCEEDS(cuStreamSynchronize, cu_stream stream)
 SUCCEEDS(cuStreamDestroy_v2, cu_stream stream)
-SUCCEEDS(cuEventRecord, cu_event event, cu_stream stream)
-SUCCEEDS(cuEventDestroy_v2, cu_event event)
 SUCCEEDS(cuMemFree_v2, cu_address address)
 SUCCEEDS(cuMemUnmap, cu_address address, size_t size)
 SUCCEEDS(cuMemHostRegister_v2, void *host, size_t size, unsigned flags)

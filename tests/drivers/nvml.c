@@ -41,7 +41,8 @@ int nvmlEventSetWait_v2(nvml_event_set set, struct nvml_event *event, unsigned t
     unsigned long number = strtoul(text, &rest, 10);
     for (size_t i = 0; *text && i < count; i++)
         if (gpus[i].number == number) {
-            *event = (struct nvml_event){(nvml_device)&gpus[i], NVML_EVENT_XID, strtoull(rest, NULL, 10), UINT32_MAX};
+            *event = (struct nvml_event){(nvml_device)&gpus[i], NVML_EVENT_XID,
+                                         strtoull(rest, NULL, 10), UINT32_MAX};
             return unlink(path);
         }
     return NVML_TIMEOUT;

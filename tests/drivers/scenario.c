@@ -24,7 +24,8 @@ size_t scenario_gpus(struct fake_gpu gpus[MAX_FAKE_GPUS])
 {
     AUTO_FREE char *text = scenario_read("gpus");
     size_t count = 0;
-    for (char *rest, *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+    for (char *rest, *line = strtok_r(text, "\n", &rest); line;
+         line = strtok_r(NULL, "\n", &rest)) {
         struct fake_gpu *gpu = &gpus[count++];
         gpu->number = (uint8_t)strtoul(line, &line, 10);
         gpu->memory = strtoull(line, &line, 10);

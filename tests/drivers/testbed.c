@@ -15,9 +15,9 @@ int main(void)
         g_auto(GStrv) words = g_strsplit(g_strchomp(line), " ", 0);
         g_autofree char *path = g_strconcat("/sys/devices/", words[1], NULL);
         if (strcmp(words[0], "plug") == 0)
-            g_free(umockdev_testbed_add_device(bed, "pci", words[1], NULL, "vendor", words[2], "device", "0x2330",
-                                               "class", words[3], "numa_node", "1", NULL, "PCI_CLASS",
-                                               words[3] + 2, NULL));
+            g_free(umockdev_testbed_add_device(bed, "pci", words[1], NULL, "vendor", words[2],
+                                               "device", "0x2330", "class", words[3], "numa_node",
+                                               "1", NULL, "PCI_CLASS", words[3] + 2, NULL));
         else if (strcmp(words[0], "event") == 0)
             umockdev_testbed_uevent(bed, path, words[2]);
         else

@@ -35,7 +35,8 @@ int main(int argc, char **argv)
             return 1;
         const DLTensor *view = &managed->dl_tensor;
         printf("%s %s device=%d code=%d bits=%d misaligned=%d shape=", tensor->name, tensor->dtype,
-               view->device.device_type, view->dtype.code, view->dtype.bits, (int)((uintptr_t)view->data % 256));
+               view->device.device_type, view->dtype.code, view->dtype.bits,
+               (int)((uintptr_t)view->data % 256));
         for (int dim = 0; dim < view->ndim; dim++)
             printf("%" PRId64 ",", view->shape[dim]);
         puts("");

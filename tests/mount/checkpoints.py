@@ -38,7 +38,11 @@ def with_header(header, data=b"", misalign=0):
 def write(path, tensors, misalign=0):
     header, offset = {}, 0
     for name, (dtype, shape, data) in tensors.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + len(data)]}
+        header[name] = {
+            "dtype": dtype,
+            "shape": shape,
+            "data_offsets": [offset, offset + len(data)],
+        }
         offset += len(data)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(with_header(header, b"".join(t[2] for t in tensors.values()), misalign))
@@ -54,9 +58,16 @@ def read(path):
     start = 8 + struct.unpack_from("<Q", raw)[0]
     header = json.loads(raw[8:start])
     header.pop("__metadata__", None)
-    assert sum(t["data_offsets"][1] - t["data_offsets"][0] for t in header.values()) == len(raw) - start
+    assert (
+        sum(t["data_offsets"][1] - t["data_offsets"][0] for t in header.values())
+        == len(raw) - start
+    )
     return {
-        name: (t["dtype"], t["shape"], raw[start + t["data_offsets"][0] : start + t["data_offsets"][1]])
+        name: (
+            t["dtype"],
+            t["shape"],
+            raw[start + t["data_offsets"][0] : start + t["data_offsets"][1]],
+        )
         for name, t in header.items()
     }
 

@@ -11,7 +11,10 @@ sys.path.insert(0, str(ROOT / "client" / "python"))
 
 @functools.cache
 def has_gpu():
-    return shutil.which("nvidia-smi") and b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+    return (
+        shutil.which("nvidia-smi")
+        and b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+    )
 
 
 def require_kernels():

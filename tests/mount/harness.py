@@ -30,7 +30,9 @@ def text(path):
 
 def children(pid):
     with contextlib.suppress(OSError):
-        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        return [
+            int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        ]
     return []
 
 
@@ -113,7 +115,15 @@ class Mount:
         self.path, self.state_dir, self.log = folder / "mnt", folder / "state", folder / "log"
         self.path.mkdir(parents=True, exist_ok=True)
         self.env = {**os.environ, **(env or {})}
-        command = [*prefix, BUILD / "shardfs", "-f", "--state-dir", self.state_dir, *options, self.path]
+        command = [
+            *prefix,
+            BUILD / "shardfs",
+            "-f",
+            "--state-dir",
+            self.state_dir,
+            *options,
+            self.path,
+        ]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, stderr=log, env=self.env)
         until(lambda: "serving" in self.log.read_text() or self.process.poll() is not None, 90)
@@ -126,7 +136,9 @@ class Mount:
         if self.process.poll() is None:
             self.process.terminate()
         assert self.process.wait(30) == 0, self.log.read_text()
-        assert "Sanitizer" not in self.log.read_text() and "runtime error" not in self.log.read_text(), self.log.read_text()
+        assert (
+            "Sanitizer" not in self.log.read_text() and "runtime error" not in self.log.read_text()
+        ), self.log.read_text()
 
     def processes(self, role=""):
         found = []

@@ -32,7 +32,11 @@ def assert_loads_as_the_library_reads(mount, source, files):
     assert attached.keys() == expected.keys()
     for name, value in expected.items():
         got = attached[name]
-        assert (got.dtype, got.shape, got.is_cuda) == (value.dtype, value.shape, mount.backend == "gpu")
+        assert (got.dtype, got.shape, got.is_cuda) == (
+            value.dtype,
+            value.shape,
+            mount.backend == "gpu",
+        )
         assert torch.equal(raw(got), raw(value)), name
         assert got.data_ptr() % 256 == 0
     assert subprocess.run(["b3sum", "--check", job / "sums"], capture_output=True).returncode == 0
@@ -40,13 +44,29 @@ def assert_loads_as_the_library_reads(mount, source, files):
 
 
 def test_tensors_equal_the_librarys(real_mount, tmp_path):
-    types = ["BOOL", "U8", "I8", "I16", "U16", "I32", "U32", "I64", "U64", "F16", "BF16", "F32", "F64"]
+    types = [
+        "BOOL",
+        "U8",
+        "I8",
+        "I16",
+        "U16",
+        "I32",
+        "U32",
+        "I64",
+        "U64",
+        "F16",
+        "BF16",
+        "F32",
+        "F64",
+    ]
     tensors = {dtype: tensor(dtype, 33, 6) for dtype in [*types, "C64", "F8_E4M3", "F8_E5M2"]}
     tensors |= {"scalar": tensor("F32"), "empty": tensor("BF16", 2, 0)}
     path = ck.write(tmp_path / "m.safetensors", tensors)
     job = assert_loads_as_the_library_reads(real_mount, path, [path])
     saved = safetensors.torch.load_file(job / "ranks/0/model.safetensors")
-    assert {k: raw(v).numpy().tobytes() for k, v in saved.items()} == {k: t[2] for k, t in tensors.items()}
+    assert {k: raw(v).numpy().tobytes() for k, v in saved.items()} == {
+        k: t[2] for k, t in tensors.items()
+    }
 
 
 def test_the_checkpoints_in_shardfs_samples(real_mount):
@@ -63,7 +83,9 @@ def test_gpt2_from_the_hub_cache(real_mount):
 
     try:
         wanted = ["model.safetensors", "config.json"]
-        snapshot = Path(huggingface_hub.snapshot_download("openai-community/gpt2", allow_patterns=wanted))
+        snapshot = Path(
+            huggingface_hub.snapshot_download("openai-community/gpt2", allow_patterns=wanted)
+        )
     except Exception as error:
         pytest.skip(f"the hub has no gpt2 here: {type(error).__name__}")
     job = assert_loads_as_the_library_reads(real_mount, snapshot.parents[1], [snapshot / wanted[0]])
@@ -99,7 +121,11 @@ def test_writing_to_host_tensors_is_private(host, tmp_path):
     shardfs.attach(job)["w"].zero_()
     arrays = shardfs.attach(job, framework="np")
     assert {k: v.tobytes() for k, v in arrays.items()} == {k: t[2] for k, t in tensors.items()}
-    assert (arrays["w"].dtype.name, arrays["odd"].dtype.name, arrays["odd"].shape) == ("int32", "uint8", (3,))
+    assert (arrays["w"].dtype.name, arrays["odd"].dtype.name, arrays["odd"].shape) == (
+        "int32",
+        "uint8",
+        (3,),
+    )
 
 
 def take_descriptors(job, version=1):
@@ -116,7 +142,9 @@ def test_host_memory_is_sealed(host, tmp_path):
     job = host.run(ck.small(tmp_path / "m.safetensors")).done()
     lease, _, fds = take_descriptors(job)
     with lease:
-        assert [bool(fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_WRITE) for fd in fds] == [True] * 2
+        assert [bool(fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_WRITE) for fd in fds] == [
+            True
+        ] * 2
     lease, reply, fds = take_descriptors(job, version=9)
     with lease:
         assert b"version 1" in reply and not fds
@@ -153,11 +181,18 @@ def test_verify_finds_changed_gpu_memory(mount, tmp_path):
 
 
 def test_the_c_library(mount, tmp_path):
-    tensors = {"a": tensor("U8", 3), "b": tensor("BF16", 2, 5), "c": tensor("F4", 2, 4), "d": tensor("F64")}
+    tensors = {
+        "a": tensor("U8", 3),
+        "b": tensor("BF16", 2, 5),
+        "c": tensor("F4", 2, 4),
+        "d": tensor("F64"),
+    }
     job = mount.run(ck.write(tmp_path / "m.safetensors", tensors)).done()
 
     def probe(*arguments):
-        return subprocess.run([BUILD / "tests/attach_probe", *arguments], capture_output=True, env=mount.env)
+        return subprocess.run(
+            [BUILD / "tests/attach_probe", *arguments], capture_output=True, env=mount.env
+        )
 
     device = 1 if mount.backend == "host" else 2
     assert probe(job, "0").stdout.decode().splitlines() == [
@@ -175,7 +210,9 @@ def test_the_c_library(mount, tmp_path):
 
 def test_load_submits_once_and_raises_the_jobs_error(host, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    ck.write(tmp_path / "a=b", {"x": tensor("F32", 2), "y": tensor("F32", 2), "z": tensor("F32", 2)})
+    ck.write(
+        tmp_path / "a=b", {"x": tensor("F32", 2), "y": tensor("F32", 2), "z": tensor("F32", 2)}
+    )
     for _ in range(2):
         assert list(shardfs.load(host.path, "m", "a=b", only=["x", "z"])) == ["x", "z"]
     with pytest.raises(shardfs.ShardfsError, match="different manifest"):
@@ -192,7 +229,9 @@ def test_attach_waits_for_a_job_to_appear(host, tmp_path):
     name = "x" * 64
     with pytest.raises(TimeoutError):
         shardfs.attach(host / "jobs" / name, timeout=0.05)
-    later = threading.Timer(0.1, shardfs.submit, [host.path, name, ck.small(tmp_path / "m.safetensors")])
+    later = threading.Timer(
+        0.1, shardfs.submit, [host.path, name, ck.small(tmp_path / "m.safetensors")]
+    )
     later.start()
     assert list(shardfs.attach(host / "jobs" / name, timeout=30)) == ["w"]
     later.join()

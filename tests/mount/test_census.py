@@ -20,24 +20,40 @@ def test_the_gpu_agrees_with_nvidia_smi(start):
     gpu = mount.adapter("cuda0")
     fields = "name,pci.bus_id,driver_version,compute_cap,memory.total,memory.reserved,memory.used,"
     fields += "temperature.gpu,power.draw,pcie.link.gen.current,pcie.link.width.current"
-    query = ["nvidia-smi", "-i", text(gpu / "uuid"), f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    query = [
+        "nvidia-smi",
+        "-i",
+        text(gpu / "uuid"),
+        f"--query-gpu={fields}",
+        "--format=csv,noheader,nounits",
+    ]
     name, bus, driver, capability, total, reserved, used, heat, power, generation, width = (
         subprocess.check_output(query, text=True).strip().split(", ")
     )
-    assert (gpu.state, text(gpu / "name"), text(gpu / "driver")) == ("ready", name, f"nvidia {driver}")
+    assert (gpu.state, text(gpu / "name"), text(gpu / "driver")) == (
+        "ready",
+        name,
+        f"nvidia {driver}",
+    )
     assert (text(gpu / "pci"), text(gpu / "compute_capability")) == (bus[-12:].lower(), capability)
     assert int(text(gpu / "capacity")) / ck.MIB == pytest.approx(int(total) - int(reserved), abs=8)
     assert int(text(gpu / "memory_used")) / ck.MIB == pytest.approx(int(used), abs=8)
     assert int(text(gpu / "temperature")) == pytest.approx(int(heat), abs=3)
     assert float(text(gpu / "power")) == pytest.approx(float(power), abs=60)
     assert text(gpu / "link") == f"PCIe {generation} x{width}"
-    assert rows(mount, "host") == [] and text(gpu / "pci") not in [row["id"][4:] for row in rows(mount, "pci")]
+    assert rows(mount, "host") == [] and text(gpu / "pci") not in [
+        row["id"][4:] for row in rows(mount, "pci")
+    ]
 
 
 def test_vulkan_sees_the_gpu_as_a_duplicate(start):
     require_gpu()
     mount = start()
-    same = [r for r in mount.census()["exposures"] if r["physical_identity"] == text(mount / "gpus/cuda0/uuid")]
+    same = [
+        r
+        for r in mount.census()["exposures"]
+        if r["physical_identity"] == text(mount / "gpus/cuda0/uuid")
+    ]
     if not rows(mount, "vulkan"):
         pytest.skip("no Vulkan driver")
     assert [(row["api"], row["eligible"]) for row in same] == [("cuda", True), ("vulkan", False)]
@@ -55,7 +71,9 @@ def test_llvmpipe_is_a_software_adapter(host):
 
 def test_a_machine_without_a_gpu_gets_one_host_adapter(start):
     mount = start(env={"CUDA_VISIBLE_DEVICES": ""} if has_gpu() else {})
-    assert [(row["id"], row["eligible"], row["is_software"]) for row in rows(mount, "host")] == [("host0", True, False)]
+    assert [(row["id"], row["eligible"], row["is_software"]) for row in rows(mount, "host")] == [
+        ("host0", True, False)
+    ]
     assert mount.route().state == "valid"
     assert 0 < int(text(mount / "gpus/host0/capacity")) <= os.sysconf("SC_PHYS_PAGES") * 4096 / 2
 
@@ -63,7 +81,10 @@ def test_a_machine_without_a_gpu_gets_one_host_adapter(start):
 def test_live_values_match_by_uuid_and_unknown_ones_are_absent(start, gpus):
     gpus.plug(3, 1)
     mount = start(env=gpus.env)
-    assert [(row["id"], row["name"]) for row in rows(mount, "cuda")] == [("cuda1", "Test GPU 1"), ("cuda0", "Test GPU 3")]
+    assert [(row["id"], row["name"]) for row in rows(mount, "cuda")] == [
+        ("cuda1", "Test GPU 1"),
+        ("cuda0", "Test GPU 3"),
+    ]
     values = {path.name: text(path) for path in (mount / "gpus/cuda0").iterdir()}
     assert values == {
         "state": "ready",
@@ -95,11 +116,15 @@ def test_cuda_visible_devices_is_honoured(start, gpus):
 def test_every_mig_instance_is_an_adapter(start, gpus, tmp_path):
     gpus.plug(1, 2, kind="mig")
     mount = start(env=gpus.env)
-    assert [row["physical_identity"] for row in rows(mount, "cuda")] == [FakeGpus.uuid(n, "MIG") for n in (1, 2)]
+    assert [row["physical_identity"] for row in rows(mount, "cuda")] == [
+        FakeGpus.uuid(n, "MIG") for n in (1, 2)
+    ]
     mount.run("adapters=cuda1", ck.small(tmp_path / "m.safetensors")).done()
 
 
-@pytest.mark.parametrize(("call", "step"), [("cuDeviceGetName", "get_device_name"), ("cuInit", "initialize_driver")])
+@pytest.mark.parametrize(
+    ("call", "step"), [("cuDeviceGetName", "get_device_name"), ("cuInit", "initialize_driver")]
+)
 def test_one_broken_gpu_leaves_the_others(start, gpus, call, step):
     gpus.set("fail", f"{call} 2")
     mount = start(env=gpus.env)
@@ -126,7 +151,10 @@ def test_failed_discovery_does_not_fall_back_to_host_memory(start, gpus, tmp_pat
 @pytest.mark.parametrize(
     ("fault", "phrase"),
     [
-        ("cuDevicePrimaryCtxRetain", "CUDA device 1 initialization failed during create_client: injected"),
+        (
+            "cuDevicePrimaryCtxRetain",
+            "CUDA device 1 initialization failed during create_client: injected",
+        ),
         ("arithmetic", "wrong BLAKE3"),
     ],
 )
@@ -144,6 +172,10 @@ def test_promtool_accepts_the_metrics(mount, tmp_path):
     if not shutil.which("promtool"):
         pytest.skip("promtool is not installed")
     mount.run(ck.small(tmp_path / "m.safetensors")).done()
-    check = subprocess.run(["promtool", "check", "metrics"], input=(mount / "metrics").read_bytes(), capture_output=True)
+    check = subprocess.run(
+        ["promtool", "check", "metrics"],
+        input=(mount / "metrics").read_bytes(),
+        capture_output=True,
+    )
     assert (check.returncode, check.stderr) == (0, b"")
     assert mount.metric('jobs{state="done"}') == 1

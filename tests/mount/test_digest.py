@@ -9,12 +9,36 @@ from checkpoints import MIB
 from conftest import require_gpu
 from harness import text
 
-AWKWARD = [b"with space", b"back\\slash", b"new\nline", b"not-utf8-\xff\xe2\x82", "ünï".encode(), b"-dash", b"a.b"]
+AWKWARD = [
+    b"with space",
+    b"back\\slash",
+    b"new\nline",
+    b"not-utf8-\xff\xe2\x82",
+    "ünï".encode(),
+    b"-dash",
+    b"a.b",
+]
 
 
 def make_tree(top):
     (top / "a" / "deep").mkdir(parents=True)
-    sizes = [0, 1, 63, 64, 65, 1023, 1024, 1025, 2049, 3 * 1024, 262143, 262144, 262145, MIB - 1, MIB]
+    sizes = [
+        0,
+        1,
+        63,
+        64,
+        65,
+        1023,
+        1024,
+        1025,
+        2049,
+        3 * 1024,
+        262143,
+        262144,
+        262145,
+        MIB - 1,
+        MIB,
+    ]
     for size in [*sizes, 2 * MIB - 1, 2 * MIB, 2 * MIB + 1, 6 * MIB, 7 * MIB + 1000]:
         (top / "a" / "deep" / str(size)).write_bytes(ck.noise(size))
     for number in range(300):
@@ -28,19 +52,27 @@ def make_tree(top):
 
 
 def files_below(top):
-    return sorted(subprocess.check_output(["find", top, "-xtype", "f", "-print0"]).split(b"\0")[:-1])
+    return sorted(
+        subprocess.check_output(["find", top, "-xtype", "f", "-print0"]).split(b"\0")[:-1]
+    )
 
 
-@pytest.mark.parametrize(("tool", "option"), [("b3sum", "hash=blake3"), ("sha256sum", "hash=sha256")])
+@pytest.mark.parametrize(
+    ("tool", "option"), [("b3sum", "hash=blake3"), ("sha256sum", "hash=sha256")]
+)
 def test_sums_are_what_the_tools_print(mount, tmp_path, tool, option):
     make_tree(tmp_path)
     job = mount.run("op=digest", option, tmp_path).done()
     assert (job / "sums").read_bytes() == ck.sums(tool, *files_below(tmp_path))
     assert job.result["ranks"] == [] and "ranks" not in os.listdir(job) and mount.resident() == 0
-    assert f"{tmp_path}/not-utf8-\\xff\\xe2\\x82" in [shard["path"] for shard in job.result["shards"]]
+    assert f"{tmp_path}/not-utf8-\\xff\\xe2\\x82" in [
+        shard["path"] for shard in job.result["shards"]
+    ]
 
 
-@pytest.mark.parametrize(("tool", "option"), [("b3sum", "hash=blake3"), ("sha256sum", "hash=sha256")])
+@pytest.mark.parametrize(
+    ("tool", "option"), [("b3sum", "hash=blake3"), ("sha256sum", "hash=sha256")]
+)
 def test_a_real_tree(real_mount, tool, option):
     job = real_mount.run("op=digest", option, "/usr/share").done()
     assert (job / "sums").read_bytes() == ck.sums(tool, *files_below("/usr/share"))
@@ -54,7 +86,9 @@ def test_a_carriage_return_is_escaped(host, tmp_path):
 def test_checking_goes_on_past_bad_files(mount, tmp_path):
     make_tree(tmp_path)
     names = [os.path.relpath(path, bytes(tmp_path)) for path in files_below(tmp_path)]
-    (tmp_path / "SHA256SUMS").write_bytes(ck.sums("sha256sum", *(b"./" + name for name in names), cwd=tmp_path))
+    (tmp_path / "SHA256SUMS").write_bytes(
+        ck.sums("sha256sum", *(b"./" + name for name in names), cwd=tmp_path)
+    )
     lines = "op=digest", f"sums={tmp_path}/SHA256SUMS"
     result = mount.run(*lines).done().result
     assert {shard["verified"] for shard in result["shards"]} == {"sha256"}
@@ -80,14 +114,20 @@ def test_work_is_shared_by_weight(host, tmp_path):
     host.route("uneven", "host1=3 host0=1")
 
     def readers(*lines):
-        return "".join(s["adapter"][-1] for s in host.run("op=digest", tmp_path, *lines).done().result["shards"])
+        return "".join(
+            s["adapter"][-1]
+            for s in host.run("op=digest", tmp_path, *lines).done().result["shards"]
+        )
 
     assert readers() == "00001111"
     assert readers("route=uneven") == "00111111"
     assert readers("route=uneven", "adapters=host1,host0") == "11111100"
     assert readers("adapters=host1") == "11111111"
     job = host.run("format=raw", "route=uneven", tmp_path).done()
-    assert [sorted(t[2][0] for t in job.tensors(rank).values()) for rank in (0, 1)] == [[0, 1], [2, 3, 4, 5, 6, 7]]
+    assert [sorted(t[2][0] for t in job.tensors(rank).values()) for rank in (0, 1)] == [
+        [0, 1],
+        [2, 3, 4, 5, 6, 7],
+    ]
 
 
 def test_a_million_shards_with_few_descriptors(start, tmp_path):
@@ -96,7 +136,9 @@ def test_a_million_shards_with_few_descriptors(start, tmp_path):
     for number in range(1024):
         (tmp_path / "d" / f"{number:04}").write_text(str(number))
     once = ck.sums("b3sum", *files_below(tmp_path / "d"))
-    assert (mount.run("op=digest", *[tmp_path / "d"] * 1024).done() / "sums").read_bytes() == once * 1024
+    assert (
+        mount.run("op=digest", *[tmp_path / "d"] * 1024).done() / "sums"
+    ).read_bytes() == once * 1024
     assert "above the bounded limit" in mount.run("op=digest", *[tmp_path / "d"] * 1025).failure()
 
 

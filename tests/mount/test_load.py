@@ -36,9 +36,16 @@ def test_a_file_loads_bit_for_bit(mount, tmp_path):
 @pytest.mark.parametrize("misalign", [0, 1, 2, 4, 8])
 def test_every_dtype_at_every_alignment(mount, tmp_path, misalign):
     tensors = {"one": tensor("U8", 1), **{dtype: tensor(dtype, 3, 8) for dtype in ck.BITS}}
-    tensors |= {"scalar": tensor("F32"), "empty": tensor("F16", 0, 4), "long": tensor("F32", MIB + 1)}
+    tensors |= {
+        "scalar": tensor("F32"),
+        "empty": tensor("F16", 0, 4),
+        "long": tensor("F32", MIB + 1),
+    }
     assert len(ck.BITS) == 22
-    assert mount.run(ck.write(tmp_path / "m.safetensors", tensors, misalign)).done().tensors() == tensors
+    assert (
+        mount.run(ck.write(tmp_path / "m.safetensors", tensors, misalign)).done().tensors()
+        == tensors
+    )
 
 
 def test_a_file_with_no_tensors(mount, tmp_path):
@@ -140,7 +147,10 @@ def test_only_keeps_some_tensors_and_hashes_everything(mount, tmp_path):
         (lambda good: good[:20], ["truncated"]),
         (lambda good: b"", ["truncated"]),
         (lambda good: good + b"xyz", ["3 trailing"]),
-        (lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", ["LFS", "pull"]),
+        (
+            lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+            ["LFS", "pull"],
+        ),
         (lambda good: b"PK\3\4" + good, ["PyTorch", "convert"]),
         (lambda good: b"GGUF\3\0\0\0" + good, ["GGUF", "convert"]),
         (lambda good: b"just some text, long enough", ["not a safetensors"]),
@@ -178,13 +188,18 @@ def test_the_budget(backend, tmp_path):
 
 
 def test_raw_files_are_named_by_their_paths(mount, tmp_path):
-    files = {tmp_path / "d" / name: ck.noise(size) for name, size in [("a", 0), ("b", 77), ("c", 3 * MIB)]}
+    files = {
+        tmp_path / "d" / name: ck.noise(size)
+        for name, size in [("a", 0), ("b", 77), ("c", 3 * MIB)]
+    }
     (tmp_path / "d").mkdir()
     for path, data in files.items():
         path.write_bytes(data)
     job = mount.run("format=raw", tmp_path / "d").done()
     assert job.tensors() == {str(path): ("U8", [len(data)], data) for path, data in files.items()}
-    assert (job / "ranks/0/tensors" / str(tmp_path / "d/b").replace("/", "%2F")).stat().st_size == 77
+    assert (
+        job / "ranks/0/tensors" / str(tmp_path / "d/b").replace("/", "%2F")
+    ).stat().st_size == 77
 
 
 def test_jobs_at_once_do_not_mix(mount, tmp_path):

@@ -34,7 +34,9 @@ def _lines(paths: Iterable[StrPath], options: dict[str, object]) -> Iterator[str
         yield f"./{path}" if looks_special and not _SUM_LINE.match(path) else path
 
 
-def submit(mount: StrPath, name: str, paths: StrPath | Iterable[StrPath], **options: object) -> Path:
+def submit(
+    mount: StrPath, name: str, paths: StrPath | Iterable[StrPath], **options: object
+) -> Path:
     """Make the job if need be, start it, and return its directory."""
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,64}", name) or name in (".", ".."):
         raise ValueError(f"a job's name is 1 to 64 of A-Za-z0-9._-, not {name!r}")

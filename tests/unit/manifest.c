@@ -1,0 +1,68 @@
+#include "core/manifest/manifest.h"
+#include "tests/unit/checks.h"
+
+#define HEX "00112233445566778899aabbccddeeff00112233445566778899AABBCCDDEEFF"
+
+static struct manifest manifest;
+static struct error error;
+
+static int parse(const char *text)
+{
+    manifest_free(&manifest);
+    return manifest_parse(text, strlen(text), &manifest, &error);
+}
+
+Test(manifest, layout_changes_nothing)
+{
+    assert_ok(parse("only=a*\n/m\n"));
+    struct digest clean = manifest.fingerprint;
+    assert_ok(parse("\xef\xbb\xbf# why\r\n\r\n  ONLY = a* \r\n\t/m  "));
+    cr_assert(digest_equal(&clean, &manifest.fingerprint));
+    assert_ok(parse("only=b*\n/m\n"));
+    cr_assert_not(digest_equal(&clean, &manifest.fingerprint));
+}
+
+Test(manifest, paths_and_sums)
+{
+    const struct {
+        const char *line, *path;
+        uint32_t algorithms;
+    } cases[] = {
+        {"./a=b", "./a=b"},
+        {"/models/a=b #1", "/models/a=b #1"},
+        {"model (copy)", "model (copy)"},
+        {HEX, HEX},
+        {HEX "  a b", "a b", BLAKE3 | SHA256},
+        {HEX " *a=b", "a=b", BLAKE3 | SHA256},
+        {"\\" HEX "  a\\nb\\\\", "a\nb\\", BLAKE3 | SHA256},
+        {"SHA256 (a (1)) = " HEX, "a (1)", SHA256},
+        {"SHA2-256(a)= " HEX, "a", SHA256},
+        {"BLAKE3 (a) = " HEX, "a", BLAKE3},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        assert_ok(parse(cases[i].line));
+        const struct source *source = &manifest.sources.at[0];
+        cr_assert_str_eq(source->path, cases[i].path);
+        cr_assert_eq(source->sum.algorithms, cases[i].algorithms);
+        cr_assert_eq(source->sum.digest.bytes[31], cases[i].algorithms ? 0xff : 0);
+    }
+}
+
+Test(manifest, faults_give_their_line)
+{
+    const char *const cases[][2] = {
+        {"/m\n\nrotue=a\n", "line 3: unknown option 'rotue'; did you mean 'route'?"},
+        {"op=lode\n", "line 1: op=: expected load"},
+        {"op=digest hash=sha256\n", "a line of its own"},
+        {"route=a\nroute=b\n", "line 2: route= has another value on line 1"},
+        {"only=\n", "no value"},
+        {"/m\nonly=a\nop=digest\n", "line 2: only= does not apply to op=digest"},
+        {"adapters=a,a\n", "named twice"},
+        {"00112233445566778899aabbccddeeff  f\n", "MD5"},
+        {"SHA1 (f) = 00112233445566778899aabbccddeeff00112233\n", "SHA1 sums are not supported"},
+        {"op=load\r/m\r", "carriage return"},
+        {"# nothing\n", "names no file"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        assert_fails(parse(cases[i][0]), cases[i][1]);
+}
