@@ -74,8 +74,10 @@ static int ask(int socket, unsigned number, struct attach_reply *reply, int fds[
 static int map_private(int fd, size_t size, int protection, char **into)
 {
     void *address = mmap(NULL, size, protection, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
-    if (address == MAP_FAILED)
-        return client_fail(errno, "cannot map the rank: %s", strerror(errno));
+    if (address == MAP_FAILED) {
+        client_fail(errno, "cannot map the rank: %s", strerror(errno));
+        return -ENOMEM;
+    }
     *into = address;
     return 0;
 }

@@ -77,7 +77,7 @@ int mount_make(struct mount *mount, struct options *options, struct error *error
 
 bool mount_stands(const struct mount *mount)
 {
-    return find(&(struct mount){.id = mount->id, .device = mount->device});
+    return find(&(struct mount){.path = mount->path, .id = mount->id, .device = mount->device});
 }
 
 void mount_remove(struct mount *mount)

@@ -53,6 +53,8 @@ int hotplug_start(const struct hotplug_handlers *wanted, const char *more, struc
     int result = monitor ? udev_monitor_enable_receiving(monitor) : -errno;
     if (!monitor || result < 0)
         return FAIL(error, -result, "cannot listen for hotplug events: %s", strerror(-result));
+    /* libudev's own size is 128 MiB. One census is cheaper than reading a backlog of that. */
+    udev_monitor_set_receive_buffer_size(monitor, MIB);
     watch.fd = udev_monitor_get_fd(monitor);
     loop_watch(&watch, EPOLLIN);
     return 0;

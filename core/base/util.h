@@ -79,8 +79,8 @@ void *vector_make_room(void *at, size_t count, size_t *room, size_t size)
 #define PUSH(vector, ...)                                                                          \
     __extension__({                                                                                \
         __typeof__(*(vector).at) pushed_ = (__VA_ARGS__);                                          \
-        (vector).at =                                                                              \
-            vector_make_room((vector).at, (vector).count, &(vector).room, sizeof(pushed_));        \
+        (vector).at = vector_make_room((vector).at, (vector).count, &(vector).room,                \
+                                       sizeof(__typeof__(pushed_)));                               \
         (vector).at[(vector).count] = pushed_;                                                     \
         &(vector).at[(vector).count++];                                                            \
     })

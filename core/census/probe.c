@@ -86,7 +86,7 @@ static struct census conclude(struct inquiry inquiry)
 static void discover_cuda(struct census *census)
 {
     struct cuda_driver driver;
-    struct cuda_fault fault;
+    struct cuda_fault fault = {0};
     struct error error;
     int loaded = cuda_driver_load(&driver, &error);
     if (loaded == -ENOENT || (loaded == 0 && cuda_discover(&driver, census, &fault) == 0))

@@ -56,7 +56,7 @@ void feed_fetch(int socket, const uint32_t *shards, size_t count, bool with_dire
                                               .data = shards, .size = count * sizeof(*shards)});
     if (result == 0)
         result = message_receive(socket, &answer);
-    if (result == 0 && answer.fd_count != answer.header.fd_count)
+    if (result >= 0 && (!answer.data || answer.fd_count != answer.header.fd_count))
         result = -EMFILE;
     for (size_t i = 0, next = 0; i < count; i++) {
         int given = result < 0 ? result : ((const int *)answer.data)[i];

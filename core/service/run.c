@@ -110,11 +110,12 @@ static void after_streams(struct run *run)
     struct error error;
     if (run->stage == CANCELLING) {
         job_fail(run->job, "cancelled", NULL);
-    } else if (board_retire(result_board(result), result->plan.shards.count, &error) < 0) {
-        fail(run, &error);
-    } else if (verdict_wants_reread(&run->verdict, result)) {
+        return;
+    }
+    int retired = board_retire(result_board(result), result->plan.shards.count, &error);
+    if (retired == 0 && verdict_wants_reread(&run->verdict, result)) {
         stream(run);
-    } else if (verdict_conclude(&run->verdict, result, &error) < 0) {
+    } else if (retired < 0 || verdict_conclude(&run->verdict, result, &error) < 0) {
         fail(run, &error);
     } else {
         run->stage = FREEZING;

@@ -174,7 +174,7 @@ GIVES(cuMemHostGetDevicePointer_v2, *out = (uintptr_t)host, cu_address *out, voi
 GIVES(cuMemExportToShareableHandle, *(int *)out = dup((int)handle), void *out, cu_handle handle, int type, unsigned long long flags)
 GIVES(cuMemImportFromShareableHandle, *out = (cu_handle)dup((int)(intptr_t)fd), cu_handle *out, void *fd, int type)
 GIVES(cuMemAddressReserve, *out = reserve(size, PROT_NONE), cu_address *out, size_t size, size_t alignment, cu_address hint, unsigned long long flags)
-GIVES(cuMemMap, mmap(at(address), size, PROT_NONE, MAP_SHARED | MAP_FIXED, (int)handle, 0), cu_address address, size_t size, size_t offset, cu_handle handle, unsigned long long flags)
+GIVES(cuMemMap, (void)mmap(at(address), size, PROT_NONE, MAP_SHARED | MAP_FIXED, (int)handle, 0), cu_address address, size_t size, size_t offset, cu_handle handle, unsigned long long flags)
 GIVES(cuMemSetAccess, mprotect(at(address), size, access->flags), cu_address address, size_t size, const struct cu_access *access, size_t entries)
 GIVES(cuMemAddressFree, munmap(at(address), size), cu_address address, size_t size)
 GIVES(cuMemRelease, close((int)handle), cu_handle handle)

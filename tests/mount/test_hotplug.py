@@ -332,7 +332,7 @@ def test_a_netlink_overflow_forces_a_rescan(start):
         pytest.skip("cannot make a network namespace")
     mount = start("--host-adapters", "1", prefix=["unshare", "--net"])
     server, before = mount.processes("server")[0], mount.metric("rescans_total")
-    flood = "for i in $(seq 3000); do echo change > /sys/class/net/lo/uevent; done"
+    flood = "for i in $(seq 20000); do echo change > /sys/class/net/lo/uevent; done"
     os.kill(server, signal.SIGSTOP)
     try:
         inside = ["nsenter", f"--net=/proc/{server}/ns/net", "unshare", "--mount", "sh", "-ec"]

@@ -33,7 +33,8 @@ def shell(script, job, *arguments, **settings):
         'printf %s "$2" > $1/manifest; printf run > $1/ctl',
         'printf "\\xef\\xbb\\xbf %s \\r\\nRUN\\r\\n\\r\\n" "$2" > $1/manifest',
         'printf "%s\\nrun\\n" "$2" | dd bs=1 of=$1/manifest status=none',
-        'cd "$(dirname "$2")"; mv m.safetensors run; printf "./run\\nrun\\n" > $1/manifest; cat $1/wait; mv run m.safetensors',
+        'cd "$(dirname "$2")"; mv m.safetensors run; printf "./run\\nrun\\n" > $1/manifest;'
+        "cat $1/wait; mv run m.safetensors",
     ],
 )
 def test_a_script_can_run_twice(host, model, script):

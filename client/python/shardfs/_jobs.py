@@ -29,7 +29,7 @@ def _lines(paths: Iterable[StrPath], options: dict[str, object]) -> Iterator[str
         for item in values:
             if item is not None:
                 yield f"{key}={str(item).removeprefix('torch.') if key == 'dtype' else item}"
-    for path in map(os.fspath, paths):
+    for path in (os.fspath(given) for given in paths):
         looks_special = re.match(r"\s|#|[\w-]+\s*=|(?i:run)\s*$", path)
         yield f"./{path}" if looks_special and not _SUM_LINE.match(path) else path
 
