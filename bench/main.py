@@ -101,6 +101,8 @@ def load(bench: Bench, mount: Mount) -> None:
     row("pinned copy" if mount.on_gpu else "copy in memory", f"{limit / 1e9:.2f} GB/s")
     rate_row("shardfs, first load after mounting", first, limit, of)
     rate_row("shardfs", later, limit, of)
+    seconds = bench.median(lambda: mount.seconds(bench.checkpoint, "tp=4", "dtype=f16"))
+    rate_row("shardfs, tp=4 and cast to F16", bench.size / seconds, later, "shardfs")
     experts = data.write_checkpoint(
         bench.folder / "experts", data.expert_shapes(bench.gigabytes, 20_000)
     )

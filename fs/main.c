@@ -16,6 +16,7 @@ static const struct role {
 } roles[] = {
     {"server", server_main}, {"worker", worker_main},   {"opener", opener_main},
     {"probe", probe_main},   {"monitor", monitor_main}, {"binder", binder_main},
+    {"crew", crew_main},
 };
 
 int main(int argc, char **argv)

@@ -2,6 +2,7 @@
 
 #include <getopt.h>
 
+#include "core/base/files.h"
 #include "core/base/text.h"
 #include "core/route/share.h"
 
@@ -39,6 +40,23 @@ static int set_memory_limit(struct options *options, const char *value, struct e
     return 0;
 }
 
+static int set_cluster_key(struct options *options, const char *value, struct error *error)
+{
+    AUTO_BUFFER text = {0};
+    int result = read_file(value, MIB, &text);
+    while (result == 0 && text.size &&
+           (text.data[text.size - 1] == '\n' || text.data[text.size - 1] == '\r'))
+        buffer_cut(&text, text.size - 1);
+    if (result < 0 || !text.size)
+        return FAIL(error, EINVAL, "%s: %s", value, result < 0 ? strerror(-result) : "it is empty");
+    if (text.size < 16)
+        log_line("the cluster key is short enough to guess; make one with: openssl rand -hex 32");
+    struct digest key = sha256(text.data, text.size);
+    memcpy(&options->server.settings.cluster_key, &key, sizeof(key));
+    options->server.settings.has_cluster_key = true;
+    return 0;
+}
+
 static int set_rescan_on(struct options *options, const char *value, struct error *error)
 {
     if (strlen(value) >= sizeof(options->server.rescan_on))
@@ -71,6 +89,8 @@ static const struct flag {
     {0, "host-adapters", "N", set_host_adapters,
      "use N host-memory adapters, and no GPU, by default"},
     {0, "memory-limit", "SIZE", set_memory_limit, "ceiling on resident bytes, such as 64M or 40G"},
+    {0, "cluster-key", "FILE", set_cluster_key,
+     "the secret that the mounts of a multi-node job share"},
     {0, "rescan-on", "LIST", set_rescan_on, "more kernel subsystems whose events start a rescan"},
     {'o', "options", "LIST", add_mount_options,
      "FUSE options such as allow_other, and those above"},

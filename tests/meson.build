@@ -2,8 +2,8 @@ subdir('drivers')
 executable('attach_probe', 'mount/attach_probe.c', link_with: libshardfs, include_directories: top)
 
 unit_sources = files(
-  'unit/blake3.c', 'unit/census.c', 'unit/clip.c', 'unit/discovery.c', 'unit/headers.c',
-  'unit/manifest.c', 'unit/route.c', 'unit/share.c', 'unit/text.c',
+  'unit/blake3.c', 'unit/census.c', 'unit/clip.c', 'unit/discovery.c', 'unit/frame.c',
+  'unit/headers.c', 'unit/manifest.c', 'unit/mesh.c', 'unit/route.c', 'unit/share.c', 'unit/text.c',
 )
 toolkit_headers = []
 if nvcc.found()

@@ -58,6 +58,12 @@ struct backend {
     int (*download)(const struct memory *memory, uint64_t offset, size_t size, void *into,
                     struct error *error);
 
+    int (*upload)(struct memory *memory, uint64_t offset, size_t size, const void *from,
+                  struct error *error);
+    /* Spreads `rows` consecutive runs of `width` bytes out, `pitch` apart, within the device. */
+    int (*copy_rows)(struct runtime *runtime, uint64_t to, uint64_t pitch, uint64_t from,
+                     uint64_t width, uint64_t rows, struct error *error);
+
     int (*open_queue)(struct runtime *runtime, struct staging *staging, struct queue **queue,
                       struct error *error);
     void (*close_queue)(struct queue *queue);

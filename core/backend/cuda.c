@@ -59,6 +59,7 @@ static int start(struct cuda_runtime *cuda, const struct exposure *wanted, struc
     STEP("load_kernels", cuModuleLoadData, &module, cuda_kernels);
     STEP("load_kernels", cuModuleGetFunction, &cuda->run_batch, module, "run_batch");
     STEP("load_kernels", cuModuleGetFunction, &cuda->hash_memory, module, "hash_memory");
+    STEP("load_kernels", cuModuleGetFunction, &cuda->copy_rows, module, "copy_rows");
     return 0;
 }
 
@@ -179,6 +180,27 @@ static int cuda_download(const struct memory *memory, uint64_t offset, size_t si
     return 0;
 }
 
+static int cuda_upload(struct memory *memory, uint64_t offset, size_t size, const void *from,
+                       struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(memory->runtime);
+    CU(cuMemcpyHtoDAsync_v2, memory->address + offset, from, size, NULL);
+    CU(cuStreamSynchronize, NULL);
+    return 0;
+}
+
+static int cuda_copy_rows(struct runtime *runtime, uint64_t to, uint64_t pitch, uint64_t from,
+                          uint64_t width, uint64_t rows, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(runtime);
+    if (!width || !rows)
+        return 0;
+    unsigned blocks = (unsigned)MIN(divide_up(width * rows, COPY_BYTES), 4096);
+    CU(cuLaunchKernel, cuda->copy_rows, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, NULL,
+       (void *[]){&to, &pitch, &from, &width, &rows}, NULL);
+    return 0;
+}
+
 static void cuda_close_queue(struct queue *base)
 {
     AUTO_FREE struct cuda_queue *queue = CONTAINER(base, struct cuda_queue, base);
@@ -277,6 +299,8 @@ const struct backend cuda_backend = {
     .release = cuda_release,
     .freeze = cuda_freeze,
     .download = cuda_download,
+    .upload = cuda_upload,
+    .copy_rows = cuda_copy_rows,
     .open_queue = cuda_open_queue,
     .close_queue = cuda_close_queue,
     .submit = cuda_submit,

@@ -9,7 +9,7 @@ struct cuda_runtime {
     struct cuda_driver driver;
     cu_device device;
     cu_context context;
-    cu_function run_batch, hash_memory;
+    cu_function run_batch, hash_memory, copy_rows;
 };
 
 static inline struct cuda_runtime *as_cuda(struct runtime *runtime)

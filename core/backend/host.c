@@ -87,6 +87,23 @@ static int host_download(const struct memory *memory, uint64_t offset, size_t si
     return result < 0 ? FAIL(error, -result, "cannot read host memory: %s", strerror(-result)) : 0;
 }
 
+static int host_upload(struct memory *memory, uint64_t offset, size_t size, const void *from,
+                       struct error *error)
+{
+    (void)error;
+    memcpy((void *)(uintptr_t)(memory->address + offset), from, size);
+    return 0;
+}
+
+static int host_copy_rows(struct runtime *runtime, uint64_t to, uint64_t pitch, uint64_t from,
+                          uint64_t width, uint64_t rows, struct error *error)
+{
+    for (uint64_t row = 0; width && row < rows; row++)
+        memcpy((void *)(uintptr_t)(to + row * pitch), (void *)(uintptr_t)(from + row * width),
+               width);
+    return nothing_to_wait_for(runtime, error);
+}
+
 static int host_open_queue(struct runtime *runtime, struct staging *staging, struct queue **queue,
                            struct error *error)
 {
@@ -146,6 +163,8 @@ const struct backend host_backend = {
     .release = host_release,
     .freeze = host_freeze,
     .download = host_download,
+    .upload = host_upload,
+    .copy_rows = host_copy_rows,
     .open_queue = host_open_queue,
     .close_queue = host_close_queue,
     .submit = host_submit,

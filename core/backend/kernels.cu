@@ -206,3 +206,21 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
     hash_tile(memory + start, (uint32_t)min(bytes - start, (uint64_t)TILE_BYTES),
               start / BLAKE3_CHUNK, bytes <= TILE_BYTES, digests + 8 * blockIdx.x);
 }
+
+template <typename Word>
+static __device__ void spread(uint8_t *to, uint64_t pitch, const uint8_t *from, uint64_t width,
+                              uint64_t rows)
+{
+    const uint64_t columns = width / sizeof(Word), step = (uint64_t)gridDim.x * KERNEL_THREADS;
+    for (uint64_t i = blockIdx.x * KERNEL_THREADS + threadIdx.x; i < rows * columns; i += step)
+        ((Word *)(to + i / columns * pitch))[i % columns] = ((const Word *)from)[i];
+}
+
+extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
+    copy_rows(uint8_t *to, uint64_t pitch, const uint8_t *from, uint64_t width, uint64_t rows)
+{
+    if (((uint64_t)to | pitch | (uint64_t)from | width) % sizeof(uint4) == 0)
+        spread<uint4>(to, pitch, from, width, rows);
+    else
+        spread<uint8_t>(to, pitch, from, width, rows);
+}

@@ -83,6 +83,9 @@ void JOIN(blake3_batch_, WIDTH)(const uint8_t *input, size_t count, bool parents
 
     for (size_t at = 0; at < size; at += BLAKE3_BLOCK) {
         words m[16];
+        /* The lanes read a kilobyte apart, which no hardware prefetcher follows. */
+        for (size_t i = 0; !parents && i < WIDTH; i++)
+            __builtin_prefetch(input + WIDTH * (size + at) + i * BLAKE3_BLOCK);
         UNROLL
         for (size_t first = 0; first < 16; first += WIDTH) {
             UNROLL

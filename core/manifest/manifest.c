@@ -31,6 +31,13 @@ enum line_kind manifest_line_kind(const char *line, size_t length)
 static int parse_line(struct manifest *manifest, struct options_seen *seen, char *line,
                       unsigned number, struct buffer *canonical, struct error *error)
 {
+    if (is_let(line)) {
+        struct let *let = PUSH(manifest->lets, (struct let){.line = number});
+        TRY(let_parse(line, let, error));
+        let_print(let, canonical);
+        let_print(let, &seen->shared);
+        return 0;
+    }
     struct source source = {0};
     char *path = line;
     int is_sum = sum_parse(line, &source.sum, &path, error);
@@ -66,9 +73,13 @@ static int check_line(const char *line, size_t length, struct error *error)
 
 int manifest_parse(const char *text, size_t size, struct manifest *manifest, struct error *error)
 {
-    *manifest =
-        (struct manifest){.storage = duplicate(text, size), .route = "default", .hash = BLAKE3};
-    struct options_seen seen = {0};
+    *manifest = (struct manifest){.storage = duplicate(text, size),
+                                  .route = "default",
+                                  .hash = BLAKE3,
+                                  .mesh = {1, 1, 1, 1},
+                                  .dtype = DTYPE_COUNT,
+                                  .timeout = DEFAULT_TIMEOUT};
+    SCOPED(options_seen_free) struct options_seen seen = {0};
     AUTO_BUFFER canonical = {0};
     unsigned number = 1;
     for (char *line = manifest->storage, *end = line + size; line < end; number++) {
@@ -86,8 +97,16 @@ int manifest_parse(const char *text, size_t size, struct manifest *manifest, str
         line += length + 1;
     }
     TRY(options_check(manifest, &seen, error));
-    if (!manifest->sources.count)
-        return FAIL(error, EINVAL, "line %u: the manifest names no file before run", number);
+    bool computes = manifest->op == OP_COMPUTE;
+    if (computes ? manifest->sources.count : manifest->lets.count)
+        return FAIL(
+            error, EINVAL,
+            "line %u: op=compute takes let lines and no files, and the other ops the reverse",
+            manifest->lets.count ? manifest->lets.at[0].line : number);
+    if (!manifest->sources.count && !manifest->lets.count)
+        return FAIL(error, EINVAL, "line %u: the manifest names no %s before run", number,
+                    computes ? "let" : "file");
+    manifest->shared = blake3(buffer_text(&seen.shared), seen.shared.size);
     EACH (source, manifest->sources)
         manifest->has_relative_paths |= source->path[0] != '/';
     manifest->fingerprint = blake3(buffer_text(&canonical), canonical.size);
@@ -100,5 +119,9 @@ void manifest_free(struct manifest *manifest)
     free(manifest->adapters.at);
     free(manifest->sources.at);
     free(manifest->only.at);
+    free(manifest->splits.at);
+    EACH (let, manifest->lets)
+        let_free(let);
+    free(manifest->lets.at);
     *manifest = (struct manifest){0};
 }

@@ -1,12 +1,22 @@
 /* The manifest: what a job is asked to do. Parsing touches no file. Pure. */
 #pragma once
 
+#include "core/compute/expression.h"
 #include "core/manifest/sums.h"
+#include "core/plan/mesh.h"
+#include "core/shard/dtype.h"
 
 #define MAX_MANIFEST_BYTES (256 * MIB)
 enum { MAX_LINE_BYTES = 16384, MAX_NAME_LENGTH = 64, MAX_PATTERNS = 1024 };
 
-enum op { OP_LOAD, OP_DIGEST };
+enum op { OP_LOAD, OP_DIGEST, OP_COMPUTE };
+
+enum { SPLIT_NONE = INT_MAX, DEFAULT_TIMEOUT = 120 };
+
+struct split {
+    const char *pattern;
+    int dim; /* counts from the end if it is negative */
+};
 
 struct source {
     const char *path;
@@ -24,10 +34,17 @@ struct manifest {
     VECTOR(const char *) only;
     bool raw, verify_hub;
     enum algorithm hash;
+    struct mesh mesh;
+    VECTOR(struct split) splits;
+    enum dtype dtype;        /* DTYPE_COUNT for no cast */
+    const char *host, *port; /* of the rendezvous, or NULL */
+    uint32_t timeout;        /* seconds */
+    VECTOR(struct let) lets;
 
     unsigned placement_line; /* of adapters=, else of route=, else 0 */
     bool has_relative_paths;
     struct digest fingerprint; /* the same for manifests that differ only in layout */
+    struct digest shared;      /* of the lines that must be the same on every node */
 };
 
 #define AUTO_MANIFEST SCOPED(manifest_free) struct manifest

@@ -3,9 +3,11 @@
 #include <strings.h>
 
 #include "core/base/text.h"
+#include "core/plan/plan.h"
 #include "core/route/share.h"
 
-static const char *const op_names[] = {[OP_LOAD] = "load", [OP_DIGEST] = "digest", NULL};
+static const char *const op_names[] = {
+    [OP_LOAD] = "load", [OP_DIGEST] = "digest", [OP_COMPUTE] = "compute", NULL};
 
 const char *op_name(enum op op)
 {
@@ -88,23 +90,103 @@ static int set_hash(struct manifest *manifest, char *value, struct error *error)
     return choice;
 }
 
+static int set_number(uint32_t *number, uint32_t least, uint32_t most, const char *value,
+                      struct error *error)
+{
+    uint64_t parsed;
+    if (!parse_u64(value, &parsed) || parsed < least || parsed > most)
+        return FAIL(error, EINVAL, "expected a whole number from %u to %u, not '%s'", least, most,
+                    value);
+    *number = (uint32_t)parsed;
+    return 0;
+}
+
+#define NUMBER_OPTION(name, member, least, most)                                                   \
+    static int name(struct manifest *manifest, char *value, struct error *error)                   \
+    {                                                                                              \
+        return set_number(&manifest->member, least, most, value, error);                           \
+    }
+
+NUMBER_OPTION(set_tp, mesh.tp, 1, MAX_WORLD)
+NUMBER_OPTION(set_pp, mesh.pp, 1, MAX_DEVICES)
+NUMBER_OPTION(set_replicas, mesh.replicas, 1, MAX_WORLD)
+NUMBER_OPTION(set_nodes, mesh.nodes, 1, MAX_NODES)
+NUMBER_OPTION(set_node, mesh.node, 0, MAX_NODES - 1)
+NUMBER_OPTION(set_timeout, timeout, 1, 86400)
+
+static int add_split(struct manifest *manifest, char *value, struct error *error)
+{
+    char *colon = strrchr(value, ':'), *dim = colon ? trim(colon + 1) : "";
+    uint64_t magnitude = 0;
+    bool none = strcasecmp(dim, "none") == 0;
+    if (!colon || (!none && (!parse_u64(dim + (*dim == '-'), &magnitude) || magnitude > MAX_DIMS)))
+        return FAIL(error, EINVAL, "expected GLOB:DIM, where DIM is a dimension's number or none");
+    if (manifest->splits.count == MAX_PATTERNS)
+        return FAIL(error, EINVAL, "the limit is %d patterns", MAX_PATTERNS);
+    *colon = '\0';
+    PUSH(manifest->splits, (struct split){trim(value), none          ? SPLIT_NONE
+                                                       : *dim == '-' ? -(int)magnitude
+                                                                     : (int)magnitude});
+    return 0;
+}
+
+static int set_dtype(struct manifest *manifest, char *value, struct error *error)
+{
+    static const enum dtype dtypes[] = {DTYPE_F32, DTYPE_F16, DTYPE_BF16};
+    int choice = CHOOSE(value, error, "f32", "f16", "bf16", "float32", "float16", "bfloat16");
+    TRY(choice);
+    manifest->dtype = dtypes[choice % 3];
+    return 0;
+}
+
+static int set_rendezvous(struct manifest *manifest, char *value, struct error *error)
+{
+    char *colon = strrchr(value, ':');
+    if (!colon || colon == value || set_number(&(uint32_t){0}, 1, UINT16_MAX, colon + 1, error) < 0)
+        return FAIL(error, EINVAL, "expected HOST:PORT, not '%s'", value);
+    bool bracketed = *value == '[' && colon[-1] == ']';
+    colon[-bracketed] = '\0';
+    manifest->host = value + bracketed;
+    manifest->port = colon + 1;
+    return 0;
+}
+
 /* The kinds of job that an option applies to. */
-enum { TENSORS = 1, RAW = 2, DIGEST = 4, LOAD = TENSORS | RAW, FILES = LOAD | DIGEST, ANY = FILES };
+enum {
+    TENSORS = 1,
+    RAW = 2,
+    DIGEST = 4,
+    LOAD = TENSORS | RAW,
+    FILES = LOAD | DIGEST,
+    COMPUTE = 8,
+    MESH = TENSORS | COMPUTE,
+    ANY = FILES | COMPUTE
+};
 
 static const struct option {
     const char *key;
     int (*set)(struct manifest *manifest, char *value, struct error *error);
     unsigned kinds;
     bool repeatable;
+    bool shared; /* it must be the same on every node, and the mesh does not show it */
 } options[] = {
     {"op", set_op, ANY},
     {"route", set_route, ANY},
-    {"adapters", set_adapters, ANY},
+    {"adapters", set_adapters, FILES},
     {"sums", add_sums, FILES, true},
-    {"only", add_only, LOAD, true},
+    {"only", add_only, LOAD, true, true},
     {"format", set_format, LOAD},
     {"verify", set_verify, FILES},
-    {"hash", set_hash, FILES},
+    {"hash", set_hash, FILES, false, true},
+    {"tp", set_tp, TENSORS},
+    {"pp", set_pp, TENSORS},
+    {"replicas", set_replicas, TENSORS},
+    {"split", add_split, TENSORS, true, true},
+    {"dtype", set_dtype, TENSORS, false, true},
+    {"nodes", set_nodes, MESH},
+    {"node", set_node, MESH},
+    {"rendezvous", set_rendezvous, MESH},
+    {"timeout", set_timeout, MESH},
 };
 _Static_assert(COUNT(options) <= MAX_OPTIONS, "options_seen is too small");
 
@@ -148,6 +230,8 @@ int option_set(struct manifest *manifest, struct options_seen *seen, const char 
     if (option->set == set_adapters || (option->set == set_route && !manifest->placement_line))
         manifest->placement_line = line;
     buffer_printf(canonical, "%s=%s\n", option->key, value);
+    if (option->shared)
+        buffer_printf(&seen->shared, "%s=%s\n", option->key, value);
     bool crowded = !option->repeatable && strchr(value, '=');
     if (option->set(manifest, value, error) < 0)
         return FAIL(error, EINVAL, "%s=: %s%s", option->key, error->text,
@@ -155,14 +239,51 @@ int option_set(struct manifest *manifest, struct options_seen *seen, const char 
     return 0;
 }
 
+static unsigned line_of(const struct options_seen *seen, const char *key)
+{
+    for (size_t i = 0; i < COUNT(options); i++)
+        if (equal(options[i].key, key))
+            return seen->line[i];
+    return 0;
+}
+
+static int check_mesh(const struct manifest *manifest, const struct options_seen *seen,
+                      struct error *error)
+{
+    const struct mesh *mesh = &manifest->mesh;
+    unsigned nodes = line_of(seen, "nodes"), node = line_of(seen, "node");
+    unsigned shape = MAX(MAX(line_of(seen, "tp"), line_of(seen, "pp")), line_of(seen, "replicas"));
+    if (mesh->nodes > 1 && (!node || !manifest->host))
+        return FAIL(error, EINVAL, "line %u: nodes= needs node=K and rendezvous=HOST:PORT", nodes);
+    if (manifest->host && !nodes)
+        return FAIL(error, EINVAL, "line %u: rendezvous= needs nodes=N",
+                    line_of(seen, "rendezvous"));
+    if (mesh->node >= mesh->nodes)
+        return FAIL(error, EINVAL, "line %u: node=%u, but with nodes=%u they count from 0 to %u",
+                    node, mesh->node, mesh->nodes, mesh->nodes - 1);
+    if (manifest->op == OP_COMPUTE)
+        return 0;
+    if (mesh_world(mesh) % mesh->nodes)
+        return FAIL(error, EINVAL,
+                    "line %u: tp x pp x replicas is %u, which %u nodes cannot share equally", nodes,
+                    mesh_world(mesh), mesh->nodes);
+    if (mesh_world(mesh) > MAX_WORLD || mesh_ranks_a_node(mesh) > MAX_RANKS)
+        return FAIL(error, EINVAL, "line %u: %u ranks are above the limit of %d, or %d on a node",
+                    shape, mesh_world(mesh), MAX_WORLD, MAX_RANKS);
+    return 0;
+}
+
 int options_check(const struct manifest *manifest, const struct options_seen *seen,
                   struct error *error)
 {
-    unsigned kind = manifest->op == OP_DIGEST ? DIGEST : manifest->raw ? RAW : TENSORS;
+    unsigned kind = manifest->op == OP_COMPUTE  ? COMPUTE
+                    : manifest->op == OP_DIGEST ? DIGEST
+                    : manifest->raw             ? RAW
+                                                : TENSORS;
     for (size_t i = 0; i < COUNT(options); i++)
         if (seen->line[i] && !(options[i].kinds & kind))
             return FAIL(error, EINVAL, "line %u: %s= does not apply to %s=%s", seen->line[i],
                         options[i].key, kind == RAW ? "format" : "op",
                         kind == RAW ? "raw" : op_name(manifest->op));
-    return 0;
+    return check_mesh(manifest, seen, error);
 }

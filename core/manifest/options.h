@@ -9,7 +9,13 @@ enum { MAX_OPTIONS = 32 };
 struct options_seen {
     unsigned line[MAX_OPTIONS];
     struct digest value[MAX_OPTIONS];
+    struct buffer shared; /* the lines that must be the same on every node */
 };
+
+static inline void options_seen_free(struct options_seen *seen)
+{
+    buffer_free(&seen->shared);
+}
 
 /* Applies one line, and adds it to `canonical`. The manifest keeps pointers into `value`. */
 int option_set(struct manifest *manifest, struct options_seen *seen, const char *key, char *value,

@@ -21,6 +21,28 @@ static bool has_problems(void)
     return false;
 }
 
+/* That of the first file with tensors, or NULL. */
+static char *checkpoint_folder(void)
+{
+    EACH (shard, plan.shards)
+        if (shard->header_bytes)
+            return directory_name(plan_text(&plan, shard->path));
+    return NULL;
+}
+
+static int read_model(struct model *model, struct error *error)
+{
+    AUTO_FREE char *folder = checkpoint_folder(),
+                   *path = path_join(folder ? folder : "", "config.json");
+    AUTO_BUFFER text = {0};
+    int result = view_read(&view, path, 16 * MIB, &text);
+    if (result == -ENOENT)
+        return 0;
+    if (result < 0 || model_parse(buffer_text(&text), text.size, model, error) < 0)
+        return FAIL(error, EINVAL, "%s: %s", path, result < 0 ? view_cause(result) : error->text);
+    return 0;
+}
+
 static int make_plan(const struct devices *devices, struct error *error)
 {
     SCOPED(listing_free) struct listing listing = {&view, &manifest, &plan};
@@ -34,8 +56,12 @@ static int make_plan(const struct devices *devices, struct error *error)
         return 0; /* the plan reports them */
     if (!plan.shards.count)
         return FAIL(error, ENOENT, "%s holds no file", manifest.sources.at[0].path);
-    return manifest.raw ? plan_raw(&manifest, devices, &plan, error)
-                        : plan_tensors(&manifest, devices, &catalog, &plan, error);
+    if (manifest.raw)
+        return plan_raw(&manifest, devices, &plan, error);
+    struct model model = {0};
+    if (manifest.mesh.tp > 1 || manifest.mesh.pp > 1)
+        TRY(read_model(&model, error));
+    return plan_tensors(&manifest, devices, &catalog, &model, &plan, error);
 }
 
 static int send_file(uint32_t type, int fd, struct error *error)
@@ -81,10 +107,7 @@ static int serve(struct error *error)
     if (manifest.op != OP_LOAD)
         return 0;
 
-    AUTO_FREE char *folder = NULL;
-    EACH (shard, plan.shards)
-        if (!folder && shard->header_bytes)
-            folder = directory_name(plan_text(&plan, shard->path));
+    AUTO_FREE char *folder = checkpoint_folder();
     return send_file(OPENER_COMPANIONS, companions_pack(&view, folder), error);
 }
 

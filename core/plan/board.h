@@ -7,7 +7,12 @@
 
 #include "core/plan/plan.h"
 
-enum outcome_state { OUTCOME_WANTED, OUTCOME_DONE, OUTCOME_FAILED };
+enum outcome_state {
+    OUTCOME_WANTED,
+    OUTCOME_DONE,
+    OUTCOME_FAILED,
+    OUTCOME_REMOTE /* another node's to read */
+};
 
 /* The errno of a file that is not what the plan was made from. */
 #define FILE_CHANGED ESTALE

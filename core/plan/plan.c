@@ -5,7 +5,9 @@
 #define SECTIONS(X) X(shards) X(moves) X(ranks) X(tensors) X(extents) X(text)
 
 struct plan_header {
-    uint64_t version, metadata;
+    uint64_t version, metadata, note;
+    struct mesh mesh;
+    uint32_t padding;
 #define COUNT_MEMBER(section) uint64_t section;
     SECTIONS(COUNT_MEMBER)
 };
@@ -95,7 +97,8 @@ void plan_order_moves(struct plan *plan)
 int plan_seal(const struct plan *plan)
 {
 #define COUNT_OF(section) plan->section.count,
-    struct plan_header header = {PLAN_VERSION, plan->metadata, SECTIONS(COUNT_OF)};
+    struct plan_header header = {PLAN_VERSION,      plan->metadata, plan->note, plan->mesh, 0,
+                                 SECTIONS(COUNT_OF)};
     AUTO_CLOSE int fd = memory_file("shardfs-plan", 0);
     TRY(fd);
     TRY(write_all(fd, &header, sizeof(header)));
@@ -127,6 +130,8 @@ int plan_open(struct plan *plan, int fd, struct error *error)
         return FAIL(error, EPROTO, "the job's plan is of another version, or damaged");
     }
     plan->metadata = header->metadata;
+    plan->note = header->note;
+    plan->mesh = header->mesh;
     return 0;
 }
 

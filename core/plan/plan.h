@@ -7,9 +7,12 @@
 
 #include "core/base/files.h"
 #include "core/manifest/sums.h"
+#include "core/plan/mesh.h"
 #include "core/shard/dtype.h"
 
 enum { PLAN_VERSION = 1, TENSOR_ALIGNMENT = 256, MAX_RANKS = 240 };
+
+#define EVERY_DEVICE UINT32_MAX
 
 /* Tells that a file has changed. It never stands in for the content. */
 struct file_identity {
@@ -21,7 +24,7 @@ struct plan_shard {
     struct file_identity file;
     uint64_t header, header_bytes; /* in the text: the bytes that the plan was made from */
     uint32_t first_move, move_count;
-    uint32_t device;                 /* who reads it */
+    uint32_t node, device;           /* who reads it */
     struct expected_sum expected[2]; /* one for each algorithm can be right */
 };
 
@@ -55,8 +58,9 @@ struct plan {
     VECTOR(struct plan_tensor) tensors; /* by rank, then by offset */
     VECTOR(uint64_t) extents;
     VECTOR(char) text;
-    uint64_t metadata;      /* in the text */
-    struct mapping mapping; /* unused in a draft, which owns its vectors */
+    struct mesh mesh;        /* the ranks are those of its own node */
+    uint64_t metadata, note; /* in the text; the note is for the job's summary */
+    struct mapping mapping;  /* unused in a draft, which owns its vectors */
 };
 
 static inline const char *plan_text(const struct plan *plan, uint64_t at)
@@ -67,6 +71,11 @@ static inline const char *plan_text(const struct plan *plan, uint64_t at)
 static inline const uint64_t *plan_shape(const struct plan *plan, const struct plan_tensor *tensor)
 {
     return tensor->dims ? plan->extents.at + tensor->shape : NULL;
+}
+
+static inline bool shard_is_local(const struct plan *plan, const struct plan_shard *shard)
+{
+    return shard->node == plan->mesh.node;
 }
 
 struct file_identity file_identity(const struct stat *status);

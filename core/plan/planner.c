@@ -2,13 +2,28 @@
 
 #include <fnmatch.h>
 
+#include "core/plan/split.h"
+#include "core/plan/stages.h"
+
+/* Shares the shards out among the nodes that hold the same, and this node's among its devices. */
 static int assign_readers(const struct devices *devices, struct plan *plan, struct error *error)
 {
     AUTO_FREE struct work_item *items = NEW(struct work_item, plan->shards.count);
     for (size_t i = 0; i < plan->shards.count; i++)
         items[i] = (struct work_item){i, plan->shards.at[i].file.size};
-    struct work_range ranges[MAX_DEVICES];
-    TRY(partition(devices->weights, devices->count, items, plan->shards.count, ranges, error));
+    struct group twins = mesh_twin_nodes(&plan->mesh);
+    struct work_range ranges[MAX_DEVICES], ours = {0};
+    uint32_t alike[MAX_DEVICES];
+    for (size_t i = 0; i < MAX_DEVICES; i++)
+        alike[i] = 1;
+    TRY(partition(alike, twins.count, items, plan->shards.count, ranges, error));
+    for (uint32_t twin = 0; twin < twins.count; twin++) {
+        for (size_t i = 0; i < ranges[twin].count; i++)
+            plan->shards.at[ranges[twin].items[i].index].node = group_rank(twins, twin);
+        if (group_rank(twins, twin) == plan->mesh.node)
+            ours = ranges[twin];
+    }
+    TRY(partition(devices->weights, devices->count, ours.items, ours.count, ranges, error));
     for (uint32_t device = 0; device < devices->count; device++)
         for (size_t i = 0; i < ranges[device].count; i++)
             plan->shards.at[ranges[device].items[i].index].device = device;
@@ -17,6 +32,7 @@ static int assign_readers(const struct devices *devices, struct plan *plan, stru
 
 int plan_digest(const struct devices *devices, struct plan *plan, struct error *error)
 {
+    plan->mesh = (struct mesh){1, 1, 1, 1};
     return assign_readers(devices, plan, error);
 }
 
@@ -43,22 +59,56 @@ static int check_filter(const struct filter *filter, struct error *error)
     return 0;
 }
 
-/* Adds a tensor to the last rank, filled from consecutive bytes of a shard. */
-static int add_whole(struct plan *plan, struct plan_tensor tensor, const uint64_t *shape,
-                     struct move move, struct error *error)
+/* Adds a stored tensor's part to the last rank, with the moves that fill it. */
+static int add_part(struct plan *plan, struct plan_tensor tensor,
+                    const struct stored_tensor *stored, const uint64_t *stored_extents,
+                    const struct part *part, struct error *error)
 {
+    uint64_t shape[MAX_DIMS], rows = 1, step_bits = dtype_bits(stored->dtype), kept = 0;
+    for (uint32_t i = 0; i < tensor.dims; i++) {
+        shape[i] = stored_extents[i];
+        if (part->count && i != part->dim)
+            *(i < part->dim ? &rows : &step_bits) *= shape[i];
+    }
+    uint64_t row_bits = part->count && part->dim < tensor.dims ? shape[part->dim] * step_bits : 0;
+    for (uint32_t i = 0; i < part->count; i++) {
+        if ((part->slices[i].start * step_bits | part->slices[i].count * step_bits | row_bits) % 8)
+            return FAIL(error, EINVAL, "tensor '%s' is %s, and its parts would not be whole bytes",
+                        plan_text(plan, tensor.name), dtype_name(stored->dtype));
+        shape[part->dim] = kept += part->slices[i].count;
+    }
+    struct move move = {.offset = stored->offset,
+                        .rows = 1,
+                        .run = stored->bytes,
+                        .shard = stored->shard,
+                        .rank = (uint32_t)plan->ranks.count - 1,
+                        .from = stored->dtype,
+                        .to = tensor.dtype};
     TRY(plan_add_tensor(plan, tensor, shape, &move.target, error));
-    move.rank = (uint32_t)plan->ranks.count - 1;
-    move.rows = 1;
-    move.from = move.to = tensor.dtype;
-    if (move.run)
+    if (!part->count && move.run)
         PUSH(plan->moves, move);
+    if (!stored->bytes)
+        return 0;
+
+    /* One slice is one strided move. Several are interleaved, so they take a move each a row. */
+    move.rows = part->count == 1 ? rows : 1;
+    move.stride = row_bits / 8;
+    for (uint64_t row = 0; part->count && row < rows; row += move.rows)
+        for (uint32_t i = 0; i < part->count; i++) {
+            move.offset =
+                stored->offset + row * move.stride + part->slices[i].start * step_bits / 8;
+            move.run = part->slices[i].count * step_bits / 8;
+            if (move.run)
+                PUSH(plan->moves, move);
+            move.target += move.run * dtype_bits(move.to) / dtype_bits(move.from);
+        }
     return 0;
 }
 
 int plan_raw(const struct manifest *manifest, const struct devices *devices, struct plan *plan,
              struct error *error)
 {
+    plan->mesh = (struct mesh){1, devices->count, 1, 1};
     TRY(assign_readers(devices, plan, error));
     struct filter filter = {manifest};
     for (uint32_t device = 0, i = 0; device < devices->count; device++) {
@@ -74,32 +124,114 @@ int plan_raw(const struct manifest *manifest, const struct devices *devices, str
                                          .name_length = (uint32_t)strlen(name),
                                          .dtype = DTYPE_U8,
                                          .dims = 1};
+            struct stored_tensor whole = {.shard = i, .dtype = DTYPE_U8, .bytes = shard->file.size};
             if (keeps(&filter, name))
-                TRY(add_whole(plan, tensor, &shard->file.size,
-                              (struct move){.shard = i, .run = shard->file.size}, error));
+                TRY(add_part(plan, tensor, &whole, &shard->file.size, &(struct part){0}, error));
         }
     }
     plan_order_moves(plan);
     return check_filter(&filter, error);
 }
 
-int plan_tensors(const struct manifest *manifest, const struct devices *devices,
-                 const struct catalog *catalog, struct plan *plan, struct error *error)
+#define DROPPED (BOTH_ENDS - 1) /* in place of a stage */
+
+struct layout {
+    struct splitter splitter;
+    uint32_t *stages;
+    uint64_t names; /* the catalog's, in the plan's text */
+    bool any_split;
+};
+
+static enum dtype resident_dtype(const struct manifest *manifest, enum dtype stored)
 {
-    TRY(assign_readers(&(struct devices){1, {devices->weights[0]}}, plan, error));
-    uint64_t names = plan_add_text(plan, catalog->names.data, catalog->names.size);
-    plan->metadata = plan_add_text(plan, catalog->metadata.data, catalog->metadata.size);
-    struct filter filter = {manifest};
-    PUSH(plan->ranks, (struct plan_rank){0});
-    EACH (stored, catalog->tensors) {
-        struct plan_tensor tensor = {.name = names + stored->name,
+    bool is_float =
+        stored == DTYPE_F64 || stored == DTYPE_F32 || stored == DTYPE_F16 || stored == DTYPE_BF16;
+    return is_float && manifest->dtype != DTYPE_COUNT ? manifest->dtype : stored;
+}
+
+static int fill_rank(struct layout *layout, struct coordinates at, struct plan *plan,
+                     struct error *error)
+{
+    const struct catalog *catalog = layout->splitter.catalog;
+    for (size_t i = 0; i < catalog->tensors.count; i++) {
+        const struct stored_tensor *stored = &catalog->tensors.at[i];
+        bool at_an_end = at.pp == 0 || at.pp == plan->mesh.pp - 1;
+        if (layout->stages[i] != at.pp && !(layout->stages[i] == BOTH_ENDS && at_an_end))
+            continue;
+        struct part part;
+        TRY(split_tensor(&layout->splitter, stored, at.tp, &part, error));
+        layout->any_split |= part.count > 0;
+        struct plan_tensor tensor = {.name = layout->names + stored->name,
                                      .name_length = stored->name_length,
-                                     .dtype = stored->dtype,
+                                     .dtype =
+                                         resident_dtype(layout->splitter.manifest, stored->dtype),
                                      .dims = stored->dims};
-        struct move move = {.shard = stored->shard, .offset = stored->offset, .run = stored->bytes};
-        if (keeps(&filter, stored_name(catalog, stored)))
-            TRY(add_whole(plan, tensor, stored_shape(catalog, stored), move, error));
+        TRY(add_part(plan, tensor, stored, stored_shape(catalog, stored), &part, error));
+    }
+    return 0;
+}
+
+/* A stage is as fast as its slowest adapter. Nodes do not know one another's routes, so across
+ * nodes the stages are equal. */
+static void weigh_stages(const struct mesh *mesh, const struct devices *devices, uint32_t *weights)
+{
+    for (uint32_t stage = 0; stage < mesh->pp; stage++) {
+        struct group group = mesh_tp_group(mesh, stage, 0);
+        weights[stage] = MAX_WEIGHT;
+        for (uint32_t i = 0; mesh->nodes == 1 && i < group.count; i++)
+            weights[stage] =
+                MIN(weights[stage], devices->weights[group_rank(group, i) % devices->count]);
+    }
+}
+
+static int choose_stages(struct layout *layout, const struct devices *devices, struct error *error)
+{
+    const struct splitter *job = &layout->splitter;
+    const struct mesh *mesh = &job->manifest->mesh;
+    uint32_t weights[MAX_DEVICES];
+    weigh_stages(mesh, devices, weights);
+    if (mesh->pp > 1)
+        TRY(assign_stages(job->catalog, job->model, weights, mesh->pp, layout->stages, error));
+    struct filter filter = {job->manifest};
+    for (size_t i = 0; i < job->catalog->tensors.count; i++)
+        if (!keeps(&filter, stored_name(job->catalog, &job->catalog->tensors.at[i])))
+            layout->stages[i] = DROPPED;
+    return check_filter(&filter, error);
+}
+
+int plan_tensors(const struct manifest *manifest, const struct devices *devices,
+                 const struct catalog *catalog, const struct model *model, struct plan *plan,
+                 struct error *error)
+{
+    const struct mesh *mesh = &manifest->mesh;
+    uint32_t ranks = mesh_ranks_a_node(mesh);
+    struct devices used = *devices;
+    used.count = MIN(used.count, ranks);
+    plan->mesh = *mesh;
+    TRY(assign_readers(&used, plan, error));
+
+    AUTO_FREE uint32_t *stages = NEW(uint32_t, catalog->tensors.count);
+    struct layout layout = {{manifest, model, catalog},
+                            stages,
+                            plan_add_text(plan, catalog->names.data, catalog->names.size)};
+    plan->metadata = plan_add_text(plan, catalog->metadata.data, catalog->metadata.size);
+    TRY(choose_stages(&layout, &used, error));
+    for (uint32_t i = 0; i < ranks; i++) {
+        struct coordinates at = {0};
+        uint32_t number = mesh->node * ranks + i;
+        mesh_coordinates(mesh, number, &at);
+        PUSH(plan->ranks, (struct plan_rank){number, at.tp, at.pp, at.replica, i % used.count});
+        TRY(fill_rank(&layout, at, plan, error));
+    }
+    if (mesh->tp > 1 && !layout.any_split)
+        return FAIL(error, EINVAL,
+                    "tp=%u, but no tensor is split: no usual plan fits %s%s; add split=GLOB:DIM",
+                    mesh->tp, model->type[0] ? "this model of type " : "these tensors' names",
+                    model->type);
+    if (layout.splitter.guessed_heads) {
+        const char *note = "with no config.json, nothing checked that attention heads stay whole";
+        plan->note = plan_add_text(plan, note, strlen(note));
     }
     plan_order_moves(plan);
-    return check_filter(&filter, error);
+    return 0;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/manifest/manifest.h"
+#include "core/plan/model.h"
 #include "core/plan/plan.h"
 #include "core/route/share.h"
 #include "core/shard/catalog.h"
@@ -17,4 +18,5 @@ int plan_digest(const struct devices *devices, struct plan *plan, struct error *
 int plan_raw(const struct manifest *manifest, const struct devices *devices, struct plan *plan,
              struct error *error);
 int plan_tensors(const struct manifest *manifest, const struct devices *devices,
-                 const struct catalog *catalog, struct plan *plan, struct error *error);
+                 const struct catalog *catalog, const struct model *model, struct plan *plan,
+                 struct error *error);

@@ -50,11 +50,25 @@ static void print_shard(const struct result *result, size_t number, struct buffe
                   hex32(outcome->blake3.bytes).text);
     if (result->hash == SHA256 || outcome->verified & SHA256)
         buffer_printf(out, ", \"sha256\": \"%s\"", hex32(outcome->sha256.bytes).text);
-    buffer_printf(out, ", \"verified\": %s, \"adapter\": \"%s\"}",
+    buffer_printf(out, ", \"verified\": %s, \"node\": %u, \"adapter\": ",
                   outcome->verified & SHA256 ? "\"sha256\""
                   : outcome->verified        ? "\"blake3\""
                                              : "null",
+                  shard->node);
+    buffer_printf(out, shard_is_local(&result->plan, shard) ? "\"%s\"}" : "null}",
                   result->adapters[shard->device]->item.name);
+}
+
+static json_t *collectives(const struct crew_report *report)
+{
+    json_t *list = json_array();
+    for (unsigned opcode = 0; opcode < COLLECTIVE_COUNT; opcode++)
+        for (int nccl = 1; nccl >= 0; nccl--)
+            if ((nccl ? report->on_nccl : report->on_frames) & 1U << opcode)
+                json_array_append_new(list, json_pack("{s:s, s:i, s:s}", "op", opcode_name(opcode),
+                                                      "participating_devices", report->participants,
+                                                      "transport", nccl ? "nccl" : "frames"));
+    return list;
 }
 
 static void print_rank(const struct result *result, size_t number, struct buffer *out)
@@ -101,7 +115,9 @@ const struct buffer *result_json(struct result *result)
                   result->bytes, (uint64_t)result_board(result)->bytes_read, result->seconds);
     print_list(result, "shards", result->plan.shards.count, print_shard, out);
     print_list(result, "ranks", result->plan.ranks.count, print_rank, out);
-    buffer_puts(out, ",\n  \"collectives\": []\n}\n");
+    buffer_puts(out, ",\n  \"collectives\": ");
+    json_print(out, collectives(&result->exchanged), 0);
+    buffer_puts(out, "\n}\n");
     return out;
 }
 
@@ -137,18 +153,25 @@ void result_summarise(const struct result *result, struct buffer *out)
 
     buffer_puts(out, "done: ");
     if (plan->ranks.count)
-        buffer_printf(out, "%zu tensor%s from ", plan->tensors.count, plural(plan->tensors.count));
-    buffer_printf(out, "%zu file%s, %s in %.3f s (%.2f GB/s)", plan->shards.count,
-                  plural(plan->shards.count), size_text(result->bytes).text, result->seconds,
-                  (double)result->bytes / result->seconds / 1e9);
+        buffer_printf(out, "%zu tensor%s %s", plan->tensors.count, plural(plan->tensors.count),
+                      result->op == OP_COMPUTE ? "" : "from ");
+    if (result->op == OP_COMPUTE)
+        buffer_printf(out, "in %.3f s", result->seconds);
+    else
+        buffer_printf(out, "%zu file%s, %s in %.3f s (%.2f GB/s)", plan->shards.count,
+                      plural(plan->shards.count), size_text(result->bytes).text, result->seconds,
+                      (double)result->bytes / result->seconds / 1e9);
     for (size_t i = 0; i < result->device_count; i++)
         if (used[i])
             buffer_printf(out, "%s%s", adapters++ ? "," : " on ", result->adapters[i]->item.name);
     if (plan->ranks.count > adapters)
         buffer_printf(out, "; %zu ranks wrap round %zu adapter%s", plan->ranks.count, adapters,
                       plural(adapters));
+    if (plan->note)
+        buffer_printf(out, "; %s", plan_text(plan, plan->note));
     if (verified)
-        buffer_printf(out, "; %zu of %zu verified\n", verified, plan->shards.count);
-    else
-        buffer_puts(out, "; hashed, with no sum to check against\n");
+        buffer_printf(out, "; %zu of %zu verified", verified, plan->shards.count);
+    else if (plan->shards.count)
+        buffer_puts(out, "; hashed, with no sum to check against");
+    buffer_puts(out, "\n");
 }

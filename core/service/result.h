@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "core/mesh/crew.h"
 #include "core/opener/companions.h"
 #include "core/plan/board.h"
 #include "core/service/ledger.h"
@@ -28,6 +29,7 @@ struct result {
     struct mapping board, companions;
     uint64_t bytes; /* of the shards */
     struct resident_rank *ranks;
+    struct crew_report exchanged;
     double seconds;
     struct buffer json, sums; /* made when they are first wanted */
 };

@@ -1,31 +1,10 @@
-#include "core/service/run.h"
-
 #include <inttypes.h>
-#include <sys/socket.h>
 
-#include "core/base/text.h"
 #include "core/service/door.h"
-#include "core/service/placement.h"
+#include "core/service/run_state.h"
 #include "core/service/settings.h"
-#include "core/service/verdict.h"
 
 #define CANCEL_DEADLINE (5 * SECOND)
-
-enum stage { OPENING, RESERVING, STREAMING, FREEZING, CANCELLING };
-
-struct run {
-    struct job *job;
-    struct result *result;
-    struct placement placement;
-    struct verdict verdict;
-    struct child *opener;
-    enum stage stage;
-    size_t pending; /* answers from workers */
-    bool wants_companions, wants_door;
-    uint64_t started, streamed_from;
-    struct timer cancel_deadline;
-    VECTOR(struct completion *) cancellers;
-};
 
 void run_free(struct run **reference)
 {
@@ -34,6 +13,11 @@ void run_free(struct run **reference)
         return;
     workers_forget(run);
     child_stop(&run->opener);
+    child_stop(&run->crew);
+    EACH (operand, run->operands)
+        result_release(&operand->result);
+    free(run->operands.at);
+    free(run->first_turn);
     timer_stop(&run->cancel_deadline);
     if (result_board(run->result))
         job_totals.bytes_read += result_board(run->result)->bytes_read;
@@ -44,8 +28,7 @@ void run_free(struct run **reference)
     free(run->cancellers.at);
 }
 
-/* These two free the run. */
-static void fail(struct run *run, const struct error *error)
+void run_fail(struct run *run, const struct error *error)
 {
     job_fail(run->job, error->text, &run->verdict.failures);
 }
@@ -63,16 +46,17 @@ static void fail_whole(struct run *run, const struct error *cause)
 {
     const struct plan *plan = &run->result->plan;
     struct error error;
-    error_set(&error, cause->code, "%s%s %s", plan_text(plan, plan->shards.at[0].path),
+    error_set(&error, cause->code, "%s%s %s",
+              plan->shards.count ? plan_text(plan, plan->shards.at[0].path) : "the result",
               plan->shards.count > 1 ? ", with the other files," : "", cause->text);
-    fail(run, &error);
+    run_fail(run, &error);
 }
 
-static void fail_device(struct run *run, size_t device, const struct fault *fault)
+void run_fail_device(struct run *run, size_t device, const struct fault *fault)
 {
     struct error error;
     device_failure(run->placement.positions[device], fault, &error);
-    fail(run, &error);
+    run_fail(run, &error);
 }
 
 void freeze_rank(const struct result *result, unsigned rank, worker_callback *callback,
@@ -91,7 +75,7 @@ static void on_frozen(void *context, unsigned rank, struct message *answer,
 {
     struct run *run = context;
     if (failure) {
-        fail_device(run, run->result->plan.ranks.at[rank].device, &failure->fault);
+        run_fail_device(run, run->result->plan.ranks.at[rank].device, &failure->fault);
         return;
     }
     struct resident_rank *resident = &run->result->ranks[rank];
@@ -102,102 +86,13 @@ static void on_frozen(void *context, unsigned rank, struct message *answer,
     publish_if_ready(run);
 }
 
-static void stream(struct run *run);
-
-static void after_streams(struct run *run)
+void run_freeze(struct run *run)
 {
-    struct result *result = run->result;
-    struct error error;
-    if (run->stage == CANCELLING) {
-        job_fail(run->job, "cancelled", NULL);
-        return;
-    }
-    int retired = board_retire(result_board(result), result->plan.shards.count, &error);
-    if (retired == 0 && verdict_wants_reread(&run->verdict, result)) {
-        stream(run);
-    } else if (retired < 0 || verdict_conclude(&run->verdict, result, &error) < 0) {
-        fail(run, &error);
-    } else {
-        run->stage = FREEZING;
-        run->pending = result->plan.ranks.count;
-        for (unsigned rank = 0; rank < result->plan.ranks.count; rank++)
-            freeze_rank(result, rank, on_frozen, run);
-        publish_if_ready(run);
-    }
-}
-
-static void on_streamed(void *context, unsigned device, struct message *answer,
-                        const struct worker_failure *failure)
-{
-    (void)answer;
-    struct run *run = context;
-    if (failure && (run->stage != CANCELLING || failure->fault.phase != PHASE_NONE))
-        fail_device(run, device, &failure->fault);
-    else if (--run->pending == 0)
-        after_streams(run);
-}
-
-/* The request lists only the ranks that the device's shards go to. */
-static size_t list_targets(const struct result *result, struct stream_request *request, int *fds)
-{
-    const struct plan *plan = &result->plan;
-    size_t count = 0;
-    request->rank_count = (uint32_t)plan->ranks.count;
-    bool written[MAX_RANKS] = {false};
-    EACH (move, plan->moves)
-        written[move->rank] |= plan->shards.at[move->shard].device == request->device;
-    for (size_t rank = 0; rank < plan->ranks.count; rank++) {
-        const struct residence *residence = result->ranks[rank].residence;
-        if (written[rank]) {
-            request->ranks[rank] = (struct memory_request){residence->id, residence->size};
-            fds[count++] = residence->fd;
-        }
-    }
-    return count;
-}
-
-static int stream_on(struct run *run, uint32_t device, struct error *error)
-{
-    const struct result *result = run->result;
-    int feed[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, feed) < 0)
-        return FAIL(error, errno, "cannot make the job's feed: %s", strerror(errno));
-    AUTO_CLOSE int opener_end = feed[0], worker_end = feed[1];
-    child_send(run->opener, &(struct letter){OPENER_FEED, .fds = &opener_end, .fd_count = 1});
-
-    struct stream_request request = {.device = device};
-    int fds[STREAM_FIRST_RANK + MAX_RANKS] = {[STREAM_PLAN] = result->plan.mapping.fd,
-                                              [STREAM_BOARD] = result->board.fd,
-                                              [STREAM_FEED] = worker_end};
-    size_t targets =
-        run->verdict.rereads.count ? 0 : list_targets(result, &request, fds + STREAM_FIRST_RANK);
-    worker_ask(result->adapters[device],
-               (struct letter){WORKER_STREAM, 0, &request, sizeof(request), fds,
-                               STREAM_FIRST_RANK + targets},
-               on_streamed, run, device);
-    run->pending++;
-    return 0;
-}
-
-static void stream(struct run *run)
-{
-    const struct result *result = run->result;
-    bool has_work[MAX_DEVICES] = {false};
-    for (size_t i = 0; i < result->plan.shards.count; i++)
-        has_work[result->plan.shards.at[i].device] |=
-            result_board(result)->outcomes[i].state == OUTCOME_WANTED;
-    if (run->stage != STREAMING)
-        run->streamed_from = now_ns();
-    run->stage = STREAMING;
-    for (uint32_t device = 0; device < result->device_count; device++) {
-        struct error error;
-        if (has_work[device] && stream_on(run, device, &error) < 0) {
-            fail(run, &error);
-            return;
-        }
-    }
-    if (!run->pending)
-        after_streams(run);
+    run->stage = FREEZING;
+    run->pending = run->result->plan.ranks.count;
+    for (unsigned rank = 0; rank < run->pending; rank++)
+        freeze_rank(run->result, rank, on_frozen, run);
+    publish_if_ready(run);
 }
 
 static void on_allocated(void *context, unsigned rank, struct message *answer,
@@ -211,11 +106,11 @@ static void on_allocated(void *context, unsigned rank, struct message *answer,
                            &error);
         fail_whole(run, &error);
     } else if (failure) {
-        fail_device(run, run->result->plan.ranks.at[rank].device, &failure->fault);
+        run_fail_device(run, run->result->plan.ranks.at[rank].device, &failure->fault);
     } else if ((residence->fd = take_fd(&answer->fds[0])) < 0) {
         job_fail(run->job, "the daemon is out of descriptors", NULL);
     } else if (--run->pending == 0) {
-        stream(run);
+        (run->result->op == OP_COMPUTE ? run_exchange : run_stream)(run);
     }
 }
 
@@ -238,16 +133,21 @@ static int accept_plan(struct run *run, int fd, struct error *error)
     return 0;
 }
 
-static void on_plan(struct run *run, int fd)
+void run_take_plan(struct run *run, int fd)
 {
     struct result *result = run->result;
     struct error error;
     if (accept_plan(run, fd, &error) < 0) {
-        fail(run, &error);
+        run_fail(run, &error);
         return;
     }
     if (placement_reserve(&run->placement, result, run->job->item.name, &error) < 0) {
         fail_whole(run, &error);
+        return;
+    }
+    if (result->op == OP_LOAD && result->plan.mesh.nodes > 1 &&
+        run_start_crew(run, &run->job->manifest, &error) < 0) {
+        run_fail(run, &error);
         return;
     }
     run->stage = RESERVING;
@@ -260,7 +160,7 @@ static void on_plan(struct run *run, int fd)
                    run, rank);
     }
     if (!run->pending)
-        stream(run);
+        run_stream(run);
 }
 
 static void on_opener(void *owner, struct message *message)
@@ -269,9 +169,9 @@ static void on_opener(void *owner, struct message *message)
     if (!message) {
         job_fail(run->job, "the process that opens the job's files died; run the job again", NULL);
     } else if (message->header.type == OPENER_ERROR) {
-        fail(run, message->data);
+        run_fail(run, message->data);
     } else if (message->header.type == OPENER_PLAN) {
-        on_plan(run, take_fd(&message->fds[0]));
+        run_take_plan(run, take_fd(&message->fds[0]));
     } else if (mapping_open(&run->result->companions, take_fd(&message->fds[0]), false) < 0) {
         job_fail(run->job, "the daemon cannot map the checkpoint's config files", NULL);
     } else {
@@ -284,21 +184,15 @@ void run_door_opened(struct run *run, const struct error *error)
 {
     run->wants_door = false;
     if (error)
-        fail(run, error);
+        run_fail(run, error);
     else
         publish_if_ready(run);
 }
 
-int run_start(struct job *job, const struct manifest *manifest, const struct buffer *text,
-              struct opener_request *request, int root, struct error *error)
+static int start_opener(struct run *run, const struct buffer *text, struct opener_request *request,
+                        int root, struct error *error)
 {
-    SCOPED(run_free) struct run *run = NEW(struct run, 1);
-    *run = (struct run){job, result_hold(NEW(struct result, 1)), .started = now_ns()};
-    run->result->op = manifest->op;
-    run->result->hash = manifest->hash;
-    TRY(placement_choose(manifest, &run->placement, run->result, error));
     TRY(child_start(&run->opener, "opener", NULL, on_opener, run, error));
-
     request->own_mount = settings.device;
     request->devices = run->placement.devices;
     AUTO_BUFFER message = {0};
@@ -306,12 +200,38 @@ int run_start(struct job *job, const struct manifest *manifest, const struct buf
     buffer_add(&message, text->data, text->size);
     child_send(run->opener,
                &(struct letter){OPENER_REQUEST, 0, message.data, message.size, &root, 1});
+    run->wants_companions = run->result->op == OP_LOAD;
+    return 0;
+}
 
-    if (manifest->op == OP_LOAD) {
+/* The key vouches for the whole mount, and the daemon opens the connections with its own rights. */
+static int check_cluster(const struct manifest *manifest, const struct caller *caller,
+                         struct error *error)
+{
+    if (manifest->mesh.nodes > 1 && !settings.has_cluster_key)
+        return FAIL(error, EINVAL, "nodes= needs a mount that was started with --cluster-key");
+    if (manifest->mesh.nodes > 1 && caller->uid != geteuid())
+        return FAIL(error, EACCES, "only the mount's owner may run a job across nodes");
+    return 0;
+}
+
+int run_start(struct job *job, struct manifest *manifest, const struct buffer *text,
+              struct opener_request *request, int root, struct error *error)
+{
+    SCOPED(run_free) struct run *run = NEW(struct run, 1);
+    *run = (struct run){job, result_hold(NEW(struct result, 1)), .started = now_ns()};
+    run->result->op = manifest->op;
+    run->result->hash = manifest->hash;
+    TRY(check_cluster(manifest, &request->caller, error));
+    if (manifest->op == OP_COMPUTE)
+        TRY(run_find_operands(run, manifest, &request->caller, error));
+    TRY(placement_choose(manifest, &run->placement, run->result, error));
+    TRY(manifest->op == OP_COMPUTE ? run_start_crew(run, text, error)
+                                   : start_opener(run, text, request, root, error));
+    if (manifest->op != OP_DIGEST) {
         int opened = door_open(job, error);
         TRY(opened);
         run->wants_door = opened == PENDING;
-        run->wants_companions = true;
     }
     job->run = TAKE(run);
     return 0;
@@ -342,9 +262,9 @@ int run_cancel(struct run *run, struct completion *completion)
 static bool uses(const struct run *run, uint32_t device)
 {
     EACH (shard, run->result->plan.shards)
-        if (shard->device == device)
+        if (shard->device == device && shard_is_local(&run->result->plan, shard))
             return true;
-    return run->stage == OPENING || result_is_on(run->result, run->result->adapters[device]);
+    return run->stage == PLANNING || result_is_on(run->result, run->result->adapters[device]);
 }
 
 void run_lose_adapter(struct run *run, const struct adapter *adapter, const char *reason)
@@ -355,7 +275,7 @@ void run_lose_adapter(struct run *run, const struct adapter *adapter, const char
                                   : run->stage == CANCELLING ? PHASE_CANCELLATION
                                                              : PHASE_RETIRE};
             error_set(&fault.error, -ENODEV, "%s", reason);
-            fail_device(run, device, &fault);
+            run_fail_device(run, device, &fault);
             return;
         }
 }
@@ -363,10 +283,14 @@ void run_lose_adapter(struct run *run, const struct adapter *adapter, const char
 void run_show_progress(const struct run *run, struct buffer *out)
 {
     const struct result *result = run->result;
-    uint64_t total = result->bytes,
-             read = result_board(result) ? result_board(result)->bytes_read : 0;
+    uint64_t total = 0, read = result_board(result) ? result_board(result)->bytes_read : 0;
+    EACH (shard, result->plan.shards)
+        total += shard_is_local(&result->plan, shard) ? shard->file.size : 0;
+    if (run->in_turns)
+        total *= MIN(result->device_count, result->plan.ranks.count);
     EACH (reread, run->verdict.rereads)
         total += result->plan.shards.at[reread->shard].file.size;
+    total = MAX(total, read);
     double rate = read ? (double)read / ((double)(now_ns() - run->streamed_from) / 1e9) : 0;
     buffer_printf(out, "%" PRIu64 "/%" PRIu64 " bytes %.1f%% %.2f GB/s ", read, total,
                   total ? 100.0 * (double)read / (double)total : 0.0, rate / 1e9);

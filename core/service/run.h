@@ -6,7 +6,7 @@
 #include "core/service/workers.h"
 
 /* Checks the route, and sets job->run. `request` comes with its caller filled in. */
-int run_start(struct job *job, const struct manifest *manifest, const struct buffer *text,
+int run_start(struct job *job, struct manifest *manifest, const struct buffer *text,
               struct opener_request *request, int root, struct error *error);
 void run_free(struct run **run);
 

@@ -4,12 +4,14 @@
 
 #include <sys/types.h>
 
-#include "core/base/util.h"
+#include "core/hash/sha256.h"
 
 struct settings {
     char mountpoint[PATH_MAX], state_directory[PATH_MAX];
     dev_t device; /* of the mount */
     uint32_t host_adapters;
+    bool has_cluster_key;
+    struct secret cluster_key;
     uint64_t memory_limit; /* UINT64_MAX for none */
 };
 

@@ -21,7 +21,9 @@ void verdict_prepare(struct result *result)
     for (size_t i = 0; i < result->plan.shards.count; i++) {
         const struct plan_shard *shard = &result->plan.shards.at[i];
         struct outcome *outcome = &result_board(result)->outcomes[i];
-        outcome->state = shard->problem ? OUTCOME_FAILED : OUTCOME_WANTED;
+        outcome->state = shard->problem                         ? OUTCOME_FAILED
+                         : shard_is_local(&result->plan, shard) ? OUTCOME_WANTED
+                                                                : OUTCOME_REMOTE;
         outcome->with_sha256 = result->hash == SHA256;
         EACH_EXPECTED (sum, shard)
             if (!(sum->algorithms & BLAKE3) || sum->algorithms & LIKELY_SHA256 ||
@@ -82,7 +84,7 @@ static int judge(struct result *result, size_t number, struct error *error)
     const struct plan_shard *shard = &result->plan.shards.at[number];
     if (shard->problem)
         return FAIL(error, EINVAL, "%s", plan_text(&result->plan, shard->problem));
-    if (!result_board(result))
+    if (!result_board(result) || !shard_is_local(&result->plan, shard))
         return 0;
     struct outcome *outcome = &result_board(result)->outcomes[number];
     if (outcome->state == OUTCOME_FAILED)

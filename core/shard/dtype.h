@@ -1,4 +1,4 @@
-/* The element types of safetensors. */
+/* The element types of safetensors. Their numbers travel in frames: only append. */
 #pragma once
 
 #include <stddef.h>

@@ -105,6 +105,8 @@ static int add_copy(void *context, uint32_t rank, struct copy copy)
 {
     struct work *work = context;
     struct batch *batch = slot_batch(work, work->filling);
+    if (!work->stream->targets[rank])
+        return 0;
     if (batch->copy_count == BATCH_COPIES) {
         TRY(submit_batch(work, work->filling));
         TRY(wait_for_batch(work, work->filling));

@@ -33,6 +33,7 @@ struct span {
 struct stream_request {
     uint32_t device, rank_count;
     struct memory_request ranks[MAX_RANKS];
+    bool foreign[MAX_RANKS]; /* on another adapter; if one cannot be mapped, the answer is -EXDEV */
 };
 
 enum { STREAM_PLAN, STREAM_BOARD, STREAM_FEED, STREAM_FIRST_RANK };

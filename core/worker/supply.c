@@ -20,7 +20,8 @@ void supply_init(struct supply *supply, const struct plan *plan, struct board *b
 
 static bool is_wanted(const struct supply *supply, size_t number)
 {
-    return supply->plan->shards.at[number].device == supply->device &&
+    return (supply->device == EVERY_DEVICE ||
+            supply->plan->shards.at[number].device == supply->device) &&
            supply->board->outcomes[number].state == OUTCOME_WANTED;
 }
 

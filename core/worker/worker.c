@@ -84,8 +84,10 @@ static int prepare_stream(struct task *task, struct error *error)
     for (uint32_t i = 0, next = STREAM_FIRST_RANK; i < request->rank_count; i++) {
         if (!request->ranks[i].id)
             continue;
-        TRY(memories_get(runtime, &request->ranks[i], &fds[next++], false, &task->memories[i],
-                         error));
+        int result = memories_get(runtime, &request->ranks[i], &fds[next++], false,
+                                  &task->memories[i], error);
+        if (result < 0)
+            return request->foreign[i] ? error->code = -EXDEV : result;
         task->stream->targets[i] = task->memories[i]->address;
     }
     pthread_mutex_lock(&lock);
@@ -135,7 +137,8 @@ static void answer(const struct task *task, int result)
 static void finish(struct task *task, int result)
 {
     /* Running out of something is the job's misfortune, and says nothing against the device. */
-    if (result < 0 && (result == -ENOMEM || result == -EMFILE || result == -EAGAIN))
+    if (result < 0 &&
+        (result == -ENOMEM || result == -EMFILE || result == -EAGAIN || result == -EXDEV))
         task->failure.fault.phase = PHASE_NONE;
     if (result == -ENOMEM && runtime)
         task->failure.free_bytes = runtime->backend->free_bytes(runtime);

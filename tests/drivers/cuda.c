@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include "core/backend/backend.h"
 #include "core/backend/cuda_abi.h"
 #include "core/backend/host_batch.h"
 #include "core/hash/blake3.h"
@@ -129,6 +130,11 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
     if (equal((const char *)function, "hash_memory")) {
         hash_memory(blocks, arguments);
         return 0;
+    }
+    if (equal((const char *)function, "copy_rows")) {
+        uint64_t **values = (uint64_t **)arguments;
+        return host_backend.copy_rows(NULL, *values[0], *values[1], *values[2], *values[3],
+                                      *values[4], NULL);
     }
     struct batch *batch = *(struct batch **)arguments[1];
     host_run_batch(*(const uint8_t **)arguments[0], batch);

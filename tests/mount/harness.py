@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -111,6 +112,8 @@ class Job(Item):
 
 
 class Mount:
+    exit_status = 0
+
     def __init__(self, folder, *options, env=None, prefix=()):
         self.path, self.state_dir, self.log = folder / "mnt", folder / "state", folder / "log"
         self.path.mkdir(parents=True, exist_ok=True)
@@ -132,10 +135,18 @@ class Mount:
     def __truediv__(self, name):
         return self.path / name
 
+    def kill(self):
+        """Ends the server and every helper at once. The keeper then unmounts."""
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.exit_status = 1
+        self.process.wait(30)
+
     def stop(self):
         if self.process.poll() is None:
             self.process.terminate()
-        assert self.process.wait(30) == 0, self.log.read_text()
+        assert self.process.wait(30) == self.exit_status, self.log.read_text()
         assert (
             "Sanitizer" not in self.log.read_text() and "runtime error" not in self.log.read_text()
         ), self.log.read_text()
@@ -158,8 +169,8 @@ class Mount:
             route.ctl(f"calibrate {calibrate}")
         return route
 
-    def job(self):
-        job = Job(self / "jobs" / next(_names))
+    def job(self, name=None):
+        job = Job(self / "jobs" / (name or next(_names)))
         job.path.mkdir()
         return job
 

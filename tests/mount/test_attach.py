@@ -19,6 +19,7 @@ import shardfs
 import torch
 from checkpoints import MIB, tensor
 from harness import BUILD, ROOT, text, until
+from models import hub_model
 
 
 def raw(value):
@@ -79,16 +80,9 @@ def test_the_checkpoints_in_shardfs_samples(real_mount):
 
 
 def test_gpt2_from_the_hub_cache(real_mount):
-    import huggingface_hub
-
-    try:
-        wanted = ["model.safetensors", "config.json"]
-        snapshot = Path(
-            huggingface_hub.snapshot_download("openai-community/gpt2", allow_patterns=wanted)
-        )
-    except Exception as error:
-        pytest.skip(f"the hub has no gpt2 here: {type(error).__name__}")
-    job = assert_loads_as_the_library_reads(real_mount, snapshot.parents[1], [snapshot / wanted[0]])
+    snapshot = hub_model("openai-community/gpt2")
+    files = [snapshot / "model.safetensors"]
+    job = assert_loads_as_the_library_reads(real_mount, snapshot.parents[1], files)
     assert (job / "files/config.json").read_bytes() == (snapshot / "config.json").read_bytes()
     assert real_mount.run(snapshot, "verify=hub").done().result["shards"][0]["verified"] == "sha256"
 

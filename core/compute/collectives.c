@@ -1,0 +1,186 @@
+/* Works out a collective's result and its slices from what every member brings to it. */
+#include <inttypes.h>
+
+#include "core/compute/program.h"
+#include "core/mesh/reduce.h"
+#include "core/shard/catalog.h"
+
+struct offer {
+    uint32_t dtype, dims;
+    uint64_t shape[MAX_DIMS];
+};
+
+#define SAME_SHAPE (-1)
+
+/* The members' tensors must be alike, except along `free_dim`. */
+static int check_alike(const struct team *team, const struct offer *all, int free_dim,
+                       struct error *error)
+{
+    for (uint32_t member = 1; member < team->group.count; member++) {
+        bool alike = all[member].dtype == all[0].dtype && all[member].dims == all[0].dims;
+        for (int dim = 0; alike && dim < (int)all[0].dims; dim++)
+            alike = dim == free_dim || all[member].shape[dim] == all[0].shape[dim];
+        if (alike)
+            continue;
+        AUTO_BUFFER first = {0};
+        AUTO_BUFFER other = {0};
+        shape_print(&first, all[0].shape, all[0].dims);
+        shape_print(&other, all[member].shape, all[member].dims);
+        return FAIL(error, EINVAL, "rank %u has %s %s, but rank %u has %s %s", team->group.first,
+                    dtype_name(all[0].dtype), first.data, group_rank(team->group, member),
+                    dtype_name(all[member].dtype), other.data);
+    }
+    return 0;
+}
+
+/* The bytes that `count` steps along `dim` take within one row of the dimensions before it. */
+static int bytes_along(const struct offer *offer, uint32_t dim, uint64_t count, uint64_t *bytes,
+                       struct error *error)
+{
+    struct offer part = *offer;
+    part.shape[dim] = count;
+    if (!tensor_bytes(part.dtype, part.shape + dim, part.dims - dim, bytes))
+        return FAIL(error, EOVERFLOW, "a part's size overflows, or is not whole bytes");
+    return 0;
+}
+
+static int plan_reduction(struct team *team, struct step *step, struct offer *result,
+                          struct error *error)
+{
+    if (!can_reduce(result->dtype, step->opcode == OPCODE_ALL_REDUCE_MAX))
+        return FAIL(error, ENOTSUP, "it does not take %s", dtype_name(result->dtype));
+    uint64_t extent = result->shape[0];
+    for (uint32_t member = 0; member < team->group.count; member++) {
+        struct slice rows = even_slice(extent, team->group.count, member),
+                     *bytes = &step->sends[member];
+        *bytes = (struct slice){0, step->input->bytes};
+        if (step->opcode != OPCODE_REDUCE_SCATTER)
+            continue;
+        TRY(bytes_along(result, 0, rows.start, &bytes->start, error));
+        TRY(bytes_along(result, 0, rows.count, &bytes->count, error));
+        if (member == team->me)
+            result->shape[0] = rows.count;
+    }
+    return 0;
+}
+
+static int plan_gather(struct team *team, struct step *step, const struct offer *all, uint32_t dim,
+                       struct offer *result, struct error *error)
+{
+    uint64_t start = 0;
+    result->shape[dim] = 0;
+    step->rows = 1;
+    for (uint32_t i = 0; i < dim; i++)
+        step->rows *= result->shape[i];
+    for (uint32_t member = 0; member < team->group.count; member++) {
+        uint64_t width;
+        TRY(bytes_along(result, dim, all[member].shape[dim], &width, error));
+        if (__builtin_add_overflow(result->shape[dim], all[member].shape[dim], &result->shape[dim]))
+            return FAIL(error, EOVERFLOW, "the gathered extent overflows");
+        step->sends[member] = (struct slice){0, step->input->bytes};
+        step->receives[member] = (struct slice){start, width * step->rows};
+        step->largest = MAX(step->largest, width * step->rows);
+        start += width * step->rows;
+    }
+    return 0;
+}
+
+static int read_counts(const struct team *team, const struct value *counts, uint64_t rows,
+                       uint64_t *out, struct error *error)
+{
+    uint32_t members = team->group.count;
+    size_t width = dtype_bits(counts->dtype) / 8;
+    if ((counts->dtype != DTYPE_I64 && counts->dtype != DTYPE_I32) ||
+        counts->bytes != members * width)
+        return FAIL(error, EINVAL, "its counts must be %u I32 or I64 numbers, one for each rank",
+                    members);
+    if (counts->home != IN_OPERAND)
+        return FAIL(error, ENOTSUP,
+                    "its counts decide the result's shape, so they must come from a finished job");
+    AUTO_FREE void *raw = allocate(members, width);
+    TRY(team->runtime->backend->download(counts->region.memory, counts->region.offset,
+                                         counts->bytes, raw, error));
+    uint128 total = 0;
+    for (uint32_t i = 0; i < members; i++) {
+        int64_t count = width == 8 ? ((int64_t *)raw)[i] : ((int32_t *)raw)[i];
+        if (count < 0)
+            return FAIL(error, EINVAL, "one of its counts is negative");
+        total += out[i] = (uint64_t)count;
+    }
+    if (total != rows)
+        return FAIL(error, EINVAL, "rank %u's counts do not add up to its %" PRIu64 " rows",
+                    group_rank(team->group, team->me), rows);
+    return 0;
+}
+
+static int plan_all_to_all(struct team *team, struct step *step, const struct value *counts,
+                           struct offer *result, struct error *error)
+{
+    size_t members = team->group.count;
+    AUTO_FREE uint64_t *mine = NEW(uint64_t, members), *all = NEW(uint64_t, members * members);
+    TRY(read_counts(team, counts, result->shape[0], mine, error));
+    TRY(team_share(team, step->opcode, mine, members * sizeof(*mine), all, error));
+    uint64_t most = 0, sent = 0, received = 0, rows = 0;
+    for (size_t i = 0; i < members * members; i++)
+        most = MAX(most, all[i]);
+    TRY(bytes_along(result, 0, most, &step->largest, error));
+    for (size_t member = 0; member < members; member++) {
+        uint64_t coming = all[member * members + team->me];
+        step->sends[member].start = sent;
+        step->receives[member].start = received;
+        TRY(bytes_along(result, 0, mine[member], &step->sends[member].count, error));
+        TRY(bytes_along(result, 0, coming, &step->receives[member].count, error));
+        sent += step->sends[member].count;
+        received += step->receives[member].count;
+        if (__builtin_add_overflow(rows, coming, &rows))
+            return FAIL(error, EOVERFLOW, "all-to-all-v receive count overflows");
+    }
+    result->shape[0] = rows;
+    return 0;
+}
+
+static int plan_shape_of(struct team *team, struct step *step, const struct offer *all,
+                         int64_t number, const struct value *counts, struct offer *result,
+                         struct error *error)
+{
+    int64_t dim = step->opcode != OPCODE_ALL_GATHER ? 0
+                  : number < 0                      ? number + result->dims
+                                                    : number;
+    bool by_dim = step->opcode == OPCODE_ALL_GATHER || step->opcode == OPCODE_ALL_TO_ALL;
+    if ((by_dim || step->opcode == OPCODE_REDUCE_SCATTER) && (dim < 0 || dim >= result->dims))
+        return FAIL(error, EINVAL, "its operand has %u dimensions, and so no dimension %" PRId64,
+                    result->dims, step->opcode == OPCODE_ALL_GATHER ? number : 0);
+    if (step->opcode == OPCODE_BROADCAST) {
+        if (number < 0 || number >= team->group.count)
+            return FAIL(error, EINVAL, "its root must be from 0 to %u", team->group.count - 1);
+        step->root = (uint32_t)number;
+        *result = all[number];
+        return 0;
+    }
+    TRY(check_alike(team, all, by_dim ? (int)dim : SAME_SHAPE, error));
+    if (step->opcode == OPCODE_ALL_GATHER)
+        return plan_gather(team, step, all, (uint32_t)dim, result, error);
+    return counts ? plan_all_to_all(team, step, counts, result, error)
+                  : plan_reduction(team, step, result, error);
+}
+
+int plan_collective(struct team *team, struct step *step, int64_t number,
+                    const struct value *counts, struct error *error)
+{
+    uint32_t members = team->group.count;
+    struct offer result = {step->input->dtype, step->input->dims};
+    for (uint32_t i = 0; i < result.dims; i++)
+        result.shape[i] = step->input->shape[i];
+    AUTO_FREE struct offer *all = NEW(struct offer, members);
+    TRY(team_share(team, step->opcode, &result, sizeof(result), all, error));
+    for (uint32_t member = 0; member < members; member++)
+        if (all[member].dtype >= DTYPE_COUNT || all[member].dims > MAX_DIMS)
+            return FAIL(error, EPROTO, "rank %u described an impossible tensor",
+                        group_rank(team->group, member));
+    step->sends = NEW(struct slice, members);
+    step->receives = NEW(struct slice, members);
+    if (plan_shape_of(team, step, all, number, counts, &result, error) < 0 ||
+        !(step->output = value_new(result.dtype, result.shape, result.dims, error)))
+        return FAIL(error, -error->code, "%s: %s", opcode_name(step->opcode), error->text);
+    return 0;
+}

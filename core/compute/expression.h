@@ -1,0 +1,31 @@
+/* The `let` lines of op=compute, parsed. Pure. */
+#pragma once
+
+#include "core/mesh/frame.h"
+
+enum { MAX_TERMS = 256 };
+
+/* A line's terms are in postfix order: each call comes after its arguments. */
+struct term {
+    enum { TERM_TENSOR, TERM_NUMBER, TERM_CALL } kind;
+    char *job, *name; /* a tensor; the job is "" for one of this job's own */
+    int64_t number;
+    enum opcode function;
+};
+
+struct let {
+    unsigned line;
+    char *name;
+    VECTOR(struct term) terms;
+};
+
+bool is_let(const char *line);
+/* Free the let whatever the result. */
+int let_parse(const char *line, struct let *let, struct error *error);
+/* Appends a form that does not depend on layout. */
+void let_print(const struct let *let, struct buffer *out);
+void let_free(struct let *let);
+
+/* What a function takes after its first argument, which is a tensor. */
+enum second_argument { NO_ARGUMENT, NUMBER_ARGUMENT, TENSOR_ARGUMENT };
+enum second_argument function_argument(enum opcode function);

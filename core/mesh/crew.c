@@ -1,0 +1,252 @@
+#include "core/mesh/crew.h"
+
+#include <poll.h>
+#include <pthread.h>
+
+#include "core/base/child.h"
+#include "core/base/system.h"
+#include "core/compute/program.h"
+#include "core/mesh/rendezvous.h"
+#include "core/mesh/replicate.h"
+
+enum { WATCH_MS = 20 };
+
+struct operand {
+    struct message message;
+    struct plan plan;
+};
+
+struct member {
+    uint32_t index;
+    const struct exposure *device;
+    struct runtime *runtime;
+    struct team team;
+    struct program program;
+    struct memory memory;
+};
+
+/* The process serves one job, and these last as long as it does. */
+static VECTOR(struct operand *) operands;
+static struct message request, targets;
+static struct manifest manifest;
+static const struct plan *layout; /* the first operand's plan, or the load's own */
+static struct mapping board;
+static struct member members[MAX_RANKS];
+
+static int (*phase)(struct member *member, struct error *error);
+static atomic_size_t working;
+
+static void *work(void *argument)
+{
+    struct member *member = argument;
+    struct error error;
+    if (member->runtime->backend->enter(member->runtime, &error) < 0 || phase(member, &error) < 0)
+        post_fail(&error);
+    working--;
+    return NULL;
+}
+
+/* This thread only watches, so that it can report a failure even if NCCL hangs the others. */
+static int run_phase(int (*function)(struct member *, struct error *), size_t count,
+                     struct error *error)
+{
+    phase = function;
+    working = count;
+    for (size_t i = 0; i < count; i++)
+        TRY(start_detached_thread(work, &members[i], error));
+    while (working) {
+        TRY(post_check(error));
+        usleep(500);
+    }
+    return post_check(error);
+}
+
+static int import(struct member *member, const struct message *message, struct memory *memory,
+                  struct error *error)
+{
+    const struct crew_memory *described = message->data;
+    *memory = (struct memory){member->runtime, described->sizes[member->index],
+                              .fd = message->fds[1 + member->index]};
+    return member->runtime->backend->import(memory, error);
+}
+
+static int build_program(struct member *member, struct error *error)
+{
+    program_init(&member->program, &member->team);
+    EACH (entry, operands) {
+        const struct operand *operand = *entry;
+        struct memory *memory = NEW(struct memory, 1);
+        TRY(import(member, &operand->message, memory, error));
+        program_add_operand(&member->program, ((struct crew_memory *)operand->message.data)->job,
+                            &operand->plan, member->index, memory);
+    }
+    return program_build(&member->program, &manifest, layout->mesh.pp > 1, error);
+}
+
+static int fill_rank(struct member *member, struct error *error)
+{
+    bool computes = manifest.op == OP_COMPUTE,
+         exchanges = !computes && mesh_twin_nodes(&layout->mesh).count > 1;
+    EACH (step, member->program.steps)
+        exchanges |= step->opcode != STEP_COPY;
+    TRY(import(member, &targets, &member->memory, error));
+    if (exchanges)
+        TRY(team_connect(&member->team, &member->device->identity, error));
+    TRY(computes ? program_run(&member->program, &member->memory, error)
+                 : replicate_rank(&member->team, layout, member->index, &member->memory, error));
+    member->runtime->backend->release(&member->memory); /* so that host memory can be sealed */
+    return 0;
+}
+
+/* No node publishes until all have finished. */
+static int conclude(struct member *member, struct error *error)
+{
+    struct group firsts = {0, mesh_ranks_a_node(&layout->mesh), layout->mesh.nodes};
+    struct team nodes = team_for(firsts, layout->ranks.at[0].number, member->runtime);
+    if (board.data)
+        TRY(merge_outcomes(&nodes, layout, board.data, error));
+    return team_share(&nodes, OPCODE_END, NULL, 0, NULL, error);
+}
+
+static int send_plan(struct error *error)
+{
+    for (size_t line = 0; line < manifest.lets.count; line++) {
+        bool ran = layout->mesh.nodes > 1 && layout->mesh.pp > 1; /* perhaps on another node */
+        for (size_t i = 0; i < layout->ranks.count; i++)
+            ran |= members[i].program.ran[line];
+        if (!ran)
+            return FAIL(error, ENOENT, "line %u: no rank has tensors that match its operands",
+                        manifest.lets.at[line].line);
+    }
+    SCOPED(plan_free) struct plan plan = {.mesh = layout->mesh};
+    for (size_t i = 0; i < layout->ranks.count; i++) {
+        const struct plan_rank *like = &layout->ranks.at[i];
+        PUSH(plan.ranks,
+             (struct plan_rank){like->number, like->tp, like->pp, like->replica, like->device});
+        TRY(program_place(&members[i].program, &plan, error));
+    }
+    AUTO_CLOSE int fd = plan_seal(&plan);
+    if (fd < 0)
+        return FAIL(error, -fd, "cannot store the job's plan: %s", strerror(-fd));
+    message_send(PARENT_FD, &(struct letter){CREW_PLAN, .fds = &fd, .fd_count = 1});
+    return 0;
+}
+
+static int receive(struct message *message, struct error *error)
+{
+    if (message_receive(PARENT_FD, message) < 0)
+        _exit(EXIT_FAILURE);
+    return message->fd_count == message->header.fd_count
+               ? 0
+               : FAIL(error, EMFILE, "the job's process is out of descriptors");
+}
+
+/* While the workers stream, what they have read counts as this node's progress. */
+static int wait_for_memory(struct error *error)
+{
+    for (uint64_t seen = 0; targets.header.type != CREW_MEMORY;) {
+        TRY(post_check(error));
+        uint64_t read = board.data ? ((struct board *)board.data)->bytes_read : 0;
+        if (read != seen)
+            post_progress();
+        seen = read;
+        if (poll(&(struct pollfd){PARENT_FD, POLLIN}, 1, WATCH_MS) <= 0)
+            continue;
+        message_clear(&targets);
+        TRY(receive(&targets, error));
+        if (targets.header.type == CREW_BOARD &&
+            mapping_open(&board, take_fd(&targets.fds[0]), true) < 0)
+            return FAIL(error, ENOMEM, "cannot map the job's board");
+    }
+    return 0;
+}
+
+static int receive_job(struct error *error)
+{
+    for (;;) {
+        TRY(receive(&request, error));
+        if (request.header.type == CREW_START)
+            break;
+        struct operand *operand = *PUSH(operands, NEW(struct operand, 1));
+        operand->message = request;
+        request = (struct message){0};
+        TRY(plan_open(&operand->plan, operand->message.fds[0], error));
+    }
+    layout = &operands.at[0]->plan;
+    return manifest_parse((char *)request.data + sizeof(struct crew_request),
+                          request.header.size - sizeof(struct crew_request), &manifest, error);
+}
+
+static int open_members(struct error *error)
+{
+    const struct crew_request *asked = request.data;
+    struct runtime *runtimes[MAX_DEVICES] = {0};
+    for (uint32_t i = 0; i < layout->ranks.count; i++) {
+        const struct plan_rank *rank = &layout->ranks.at[i];
+        const struct exposure *device = &asked->devices[rank->device];
+        struct runtime **runtime = &runtimes[rank->device];
+        if (!*runtime)
+            TRY(backend_for(&device->identity)->open(device, runtime, error));
+        struct group group = manifest.op == OP_COMPUTE
+                                 ? mesh_tp_group(&layout->mesh, rank->pp, rank->replica)
+                                 : mesh_replica_group(&layout->mesh, rank->tp, rank->pp);
+        members[i] = (struct member){i, device, *runtime, team_for(group, rank->number, *runtime)};
+    }
+    return 0;
+}
+
+static int meet(struct error *error)
+{
+    struct {
+        struct mesh mesh;
+        uint32_t op;
+        struct digest lines, files;
+    } job = {layout->mesh, manifest.op, manifest.shared};
+    job.mesh.node = 0;
+    if (manifest.op == OP_LOAD)
+        job.files = describe_shards(layout);
+    struct rendezvous meeting = {manifest.host,
+                                 manifest.port,
+                                 ((struct crew_request *)request.data)->cluster_key,
+                                 layout->mesh,
+                                 blake3(&job, sizeof(job)),
+                                 manifest.timeout};
+    SSL *links[MAX_NODES] = {0};
+    uint8_t id[16] = {0};
+    if (layout->mesh.nodes > 1)
+        TRY(rendezvous_meet(&meeting, links, id, error));
+    return post_open(&layout->mesh, links, id, manifest.timeout, error);
+}
+
+static int serve(struct error *error)
+{
+    TRY(receive_job(error));
+    TRY(open_members(error));
+    TRY(meet(error));
+    if (manifest.op == OP_COMPUTE) {
+        TRY(run_phase(build_program, layout->ranks.count, error));
+        TRY(send_plan(error));
+    }
+    TRY(wait_for_memory(error));
+    TRY(run_phase(fill_rank, layout->ranks.count, error));
+    return run_phase(conclude, 1, error);
+}
+
+int crew_main(void)
+{
+    struct error error;
+    int result = serve(&error);
+    if (result < 0)
+        post_fail(&error);
+    post_close();
+    struct crew_report report = {members[0].team.group.count};
+    for (size_t i = 0; result == 0 && i < layout->ranks.count; i++) {
+        report.on_frames |= members[i].team.on_frames;
+        report.on_nccl |= members[i].team.on_nccl;
+    }
+    message_send(PARENT_FD,
+                 result < 0 ? &(struct letter){CREW_ERROR, .data = &error, .size = sizeof(error)}
+                            : &(struct letter){CREW_DONE, .data = &report, .size = sizeof(report)});
+    for (;;)
+        pause(); /* until the server ends it with the job */
+}

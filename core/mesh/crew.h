@@ -1,0 +1,39 @@
+/* The crew: one job's helper, with a thread for each of this node's ranks. It meets the other
+ * nodes, and runs a compute job or the exchange that ends a load. Killing it aborts all of that. */
+#pragma once
+
+#include "core/census/exposure.h"
+#include "core/hash/sha256.h"
+#include "core/manifest/manifest.h"
+#include "core/plan/plan.h"
+#include "core/route/share.h"
+
+enum {
+    /* To the crew, in this order. */
+    CREW_OPERAND, /* a crew_memory; the job's plan, then its ranks. For a load, just its own plan */
+    CREW_START,   /* a crew_request, then the manifest */
+    CREW_BOARD,   /* for a load: the board, whose progress the other nodes are told of */
+    CREW_MEMORY,  /* a crew_memory; the job's plan, then the ranks to fill */
+    /* From it. */
+    CREW_PLAN, /* for a compute job: the plan */
+    CREW_DONE, /* a crew_report */
+    CREW_ERROR /* a struct error */
+};
+
+struct crew_memory {
+    char job[MAX_NAME_LENGTH + 1];
+    uint64_t sizes[MAX_RANKS];
+};
+
+struct crew_request {
+    struct secret cluster_key;
+
+    struct exposure devices[MAX_DEVICES];
+};
+
+struct crew_report {
+    uint32_t participants;
+    uint32_t on_frames, on_nccl; /* the collectives that ran, a bit for each opcode */
+};
+
+int crew_main(void);

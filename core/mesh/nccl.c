@@ -1,0 +1,135 @@
+#include "core/mesh/nccl.h"
+
+#include <pthread.h>
+
+#include "core/base/system.h"
+
+enum { NCCL_SUM = 0, NCCL_MAX = 2, NCCL_U8 = 1 };
+
+/* Addresses are device pointers; the last argument of a collective is its stream. */
+#define NCCL_FUNCTIONS(X)                                                                          \
+    X(int, ncclGetVersion, int *)                                                                  \
+    X(const char *, ncclGetErrorString, int)                                                       \
+    X(const char *, ncclGetLastError, void *)                                                      \
+    X(int, ncclGetUniqueId, struct nccl_id *)                                                      \
+    X(int, ncclCommInitRank, void **, int, struct nccl_id, int)                                    \
+    X(int, ncclCommGetAsyncError, void *, int *)                                                   \
+    X(int, ncclGroupStart, void)                                                                   \
+    X(int, ncclGroupEnd, void)                                                                     \
+    X(int, ncclSend, uint64_t, size_t, int, int, void *, void *)                                   \
+    X(int, ncclRecv, uint64_t, size_t, int, int, void *, void *)                                   \
+    X(int, ncclBroadcast, uint64_t, uint64_t, size_t, int, int, void *, void *)                    \
+    X(int, ncclAllReduce, uint64_t, uint64_t, size_t, int, int, void *, void *)                    \
+    X(int, ncclReduce, uint64_t, uint64_t, size_t, int, int, int, void *, void *)
+#define MEMBER(result, name, ...) result (*name)(__VA_ARGS__);
+#define SYMBOL(result, name, ...) {#name, offsetof(struct nccl, name)},
+
+static struct nccl {
+    NCCL_FUNCTIONS(MEMBER)
+} nccl;
+static int version;
+
+/* NCCL's numbers, and how many of its elements make one of ours. */
+static const struct {
+    int type, parts;
+} types[DTYPE_COUNT] = {
+    [DTYPE_I8] = {0, 1},  [DTYPE_U8] = {1, 1},   [DTYPE_I32] = {2, 1}, [DTYPE_U32] = {3, 1},
+    [DTYPE_I64] = {4, 1}, [DTYPE_U64] = {5, 1},  [DTYPE_F16] = {6, 1}, [DTYPE_F32] = {7, 1},
+    [DTYPE_F64] = {8, 1}, [DTYPE_BF16] = {9, 1}, [DTYPE_C64] = {7, 2},
+};
+
+static int check(const char *call, int result, struct error *error)
+{
+    return result ? FAIL(error, EIO, "%s: %s %s", call, nccl.ncclGetErrorString(result),
+                         nccl.ncclGetLastError(NULL))
+                  : 0;
+}
+
+#define NCCL(function, ...) TRY(check(#function, nccl.function(__VA_ARGS__), error))
+
+static void load(void)
+{
+    static const struct symbol symbols[] = {NCCL_FUNCTIONS(SYMBOL)};
+    struct error error;
+    if (load_library("libnccl.so.2", symbols, COUNT(symbols), &nccl, &error) < 0)
+        log_line("GPUs exchange frames, since NCCL is missing: %s", error.text);
+    else
+        nccl.ncclGetVersion(&version);
+}
+
+int nccl_version(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    return version;
+}
+
+int nccl_make_id(struct nccl_id *id, struct error *error)
+{
+    NCCL(ncclGetUniqueId, id);
+    return 0;
+}
+
+int nccl_join(struct team *team, const struct nccl_id *id, struct error *error)
+{
+    NCCL(ncclCommInitRank, &team->communicator, (int)team->group.count, *id, (int)team->me);
+    return 0;
+}
+
+static int finish(struct team *team, struct error *error)
+{
+    int state;
+    TRY(team->runtime->backend->synchronize(team->runtime, error));
+    NCCL(ncclCommGetAsyncError, team->communicator, &state);
+    post_progress();
+    return check("NCCL", state, error);
+}
+
+bool nccl_can_reduce(enum dtype dtype)
+{
+    return types[dtype].parts > 0;
+}
+
+/* NCCL's own all-to-all and all-gather take equal counts only. */
+int nccl_move(struct team *team, struct region from, const struct slice *sends, struct region to,
+              const struct slice *receives, struct error *error)
+{
+    TRY(check("ncclGroupStart", nccl.ncclGroupStart(), error));
+    for (int peer = 0; peer < (int)team->group.count; peer++) {
+        if (sends[peer].count)
+            NCCL(ncclSend, region_address(from, sends[peer].start), sends[peer].count, NCCL_U8,
+                 peer, team->communicator, NULL);
+        if (receives[peer].count)
+            NCCL(ncclRecv, region_address(to, receives[peer].start), receives[peer].count, NCCL_U8,
+                 peer, team->communicator, NULL);
+    }
+    TRY(check("ncclGroupEnd", nccl.ncclGroupEnd(), error));
+    return finish(team, error);
+}
+
+int nccl_broadcast(struct team *team, uint32_t root, struct region from, struct region to,
+                   uint64_t size, struct error *error)
+{
+    /* In steps, so that a long transfer shows as progress. */
+    for (uint64_t done = 0; done < size; done += GIB) {
+        NCCL(ncclBroadcast, region_address(team->me == root ? from : to, done),
+             region_address(to, done), MIN(size - done, GIB), NCCL_U8, (int)root,
+             team->communicator, NULL);
+        TRY(finish(team, error));
+    }
+    return 0;
+}
+
+int nccl_reduce(struct team *team, enum opcode opcode, enum dtype dtype, struct region from,
+                const struct slice *slices, struct region to, struct error *error)
+{
+    size_t width = dtype_bits(dtype) / 8 / (size_t)types[dtype].parts;
+    int type = types[dtype].type, operation = opcode == OPCODE_ALL_REDUCE_MAX ? NCCL_MAX : NCCL_SUM;
+    if (opcode != OPCODE_REDUCE_SCATTER)
+        NCCL(ncclAllReduce, region_address(from, 0), region_address(to, 0), slices[0].count / width,
+             type, operation, team->communicator, NULL);
+    for (int root = 0; opcode == OPCODE_REDUCE_SCATTER && root < (int)team->group.count; root++)
+        NCCL(ncclReduce, region_address(from, slices[root].start), region_address(to, 0),
+             slices[root].count / width, type, operation, root, team->communicator, NULL);
+    return finish(team, error);
+}

@@ -1,0 +1,77 @@
+#include "core/mesh/replicate.h"
+
+struct digest describe_shards(const struct plan *plan)
+{
+    AUTO_BUFFER facts = {0};
+    EACH (shard, plan->shards) {
+        struct digest header = blake3(plan_text(plan, shard->header), shard->header_bytes);
+        buffer_add(&facts, &shard->file.size, sizeof(shard->file.size));
+        buffer_add(&facts, &header, sizeof(header));
+        for (size_t i = 0; i < COUNT(shard->expected); i++)
+            buffer_add(&facts, &shard->expected[i].digest, sizeof(struct digest));
+    }
+    return blake3(buffer_text(&facts), facts.size);
+}
+
+/* Tensors lie in the order of their shards, so what one node reads is one run of each rank. */
+static struct slice read_by(const struct plan *plan, uint32_t rank, uint32_t node)
+{
+    uint64_t start = UINT64_MAX, end = 0;
+    EACH (move, plan->moves)
+        if (move->rank == rank && plan->shards.at[move->shard].node == node) {
+            start = MIN(start, move->target);
+            end = MAX(end, move->target + move->rows * move->run * dtype_bits(move->to) /
+                                              dtype_bits(move->from));
+        }
+    return end ? (struct slice){start, end - start} : (struct slice){0};
+}
+
+int replicate_rank(struct team *team, const struct plan *plan, uint32_t rank, struct memory *memory,
+                   struct error *error)
+{
+    struct group twins = mesh_twin_nodes(&plan->mesh);
+    /* Nodes find their plans apart, from configs that may differ. They have to come out the same.
+     */
+    uint64_t span = plan->ranks.at[rank].span;
+    AUTO_FREE uint64_t *spans = NEW(uint64_t, team->group.count);
+    TRY(team_share(team, OPCODE_SETUP, &span, sizeof(span), spans, error));
+    for (uint32_t member = 0; member < team->group.count; member++)
+        if (spans[member] != span)
+            return FAIL(
+                error, EINVAL,
+                "replicas of rank %u differ in size; is config.json the same on every node?",
+                plan->ranks.at[rank].number);
+    for (uint32_t twin = 0; twins.count > 1 && twin < twins.count; twin++) {
+        struct slice run = read_by(plan, rank, group_rank(twins, twin));
+        struct region region = {memory, run.start};
+        TRY(team_broadcast(team, twin * (team->group.count / twins.count), region, region,
+                           run.count, error));
+    }
+    return team->runtime->backend->synchronize(team->runtime, error);
+}
+
+int merge_outcomes(struct team *nodes, const struct plan *plan, struct board *board,
+                   struct error *error)
+{
+    enum { AT_A_TIME = 1024 };
+    AUTO_FREE struct outcome *all = NEW(struct outcome, (size_t)nodes->group.count * AT_A_TIME);
+    for (size_t first = 0; first < plan->shards.count; first += AT_A_TIME) {
+        size_t count = MIN(plan->shards.count - first, AT_A_TIME);
+        TRY(team_share(nodes, OPCODE_SETUP, board->outcomes + first, count * sizeof(*all), all,
+                       error));
+        for (size_t i = 0; i < count; i++) {
+            const struct plan_shard *shard = &plan->shards.at[first + i];
+            const struct outcome *readers = &all[shard->node * count + i];
+            for (uint32_t node = 0; node < nodes->group.count; node++) {
+                const struct outcome *theirs = &all[node * count + i];
+                if (theirs->state == OUTCOME_DONE &&
+                    !digest_equal(&theirs->blake3, &readers->blake3))
+                    return FAIL(error, EBADMSG, "%s: it has different bytes on nodes %u and %u",
+                                plan_text(plan, shard->path), shard->node, node);
+            }
+            if (!shard_is_local(plan, shard))
+                board->outcomes[first + i] = *readers;
+        }
+    }
+    return 0;
+}

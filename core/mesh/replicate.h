@@ -1,0 +1,18 @@
+/* The end of a load across nodes: each node has read its share, and now gets the rest. For the
+ * crew. */
+#pragma once
+
+#include "core/mesh/team.h"
+#include "core/plan/board.h"
+
+/* A digest of the files as far as the plan knows them: sizes, headers and expected sums. */
+struct digest describe_shards(const struct plan *plan);
+
+/* On each rank's thread. `team` is the rank's replicas. */
+int replicate_rank(struct team *team, const struct plan *plan, uint32_t rank, struct memory *memory,
+                   struct error *error);
+
+/* On one thread. Fills in the outcomes of the shards that others read, and fails if two nodes have
+ * read different bytes. `nodes` has one rank of each node. */
+int merge_outcomes(struct team *nodes, const struct plan *plan, struct board *board,
+                   struct error *error);

@@ -1,0 +1,46 @@
+/* One rank's place in a group that runs collectives. Every member makes the same calls in the same
+ * order, on its own thread. Offsets and sizes are in bytes, with one slice for each member. */
+#pragma once
+
+#include "core/backend/backend.h"
+#include "core/mesh/post.h"
+
+struct team {
+    struct group group;
+    uint32_t me; /* among the members */
+    uint64_t sequence;
+    struct runtime *runtime;
+    void *communicator; /* NCCL's, or NULL */
+    /* The opcodes that have run, a bit for each, on frames and on NCCL. */
+    uint32_t on_frames, on_nccl;
+};
+
+struct region {
+    struct memory *memory;
+    uint64_t offset;
+};
+
+static inline uint64_t region_address(struct region region, uint64_t offset)
+{
+    return region.memory->address + region.offset + offset;
+}
+
+struct team team_for(struct group group, uint32_t rank, struct runtime *runtime);
+/* Moves to NCCL if the members are on distinct CUDA adapters and all have the library. */
+int team_connect(struct team *team, const struct identity *adapter, struct error *error);
+
+/* Gives every member everybody's `size` bytes, in order. It also proves that all are at `opcode`.
+ */
+int team_share(struct team *team, enum opcode opcode, const void *mine, size_t size, void *all,
+               struct error *error);
+
+/* Sends each member its slice of `from`, and puts what it sends in its slice of `to`.
+ * `largest` is the largest slice between any two members. */
+int team_move(struct team *team, enum opcode opcode, struct region from, const struct slice *sends,
+              struct region to, const struct slice *receives, uint64_t largest,
+              struct error *error);
+int team_broadcast(struct team *team, uint32_t root, struct region from, struct region to,
+                   uint64_t size, struct error *error);
+/* Each member gets at `to` the reduction of everybody's `from` over its own slice. */
+int team_reduce(struct team *team, enum opcode opcode, enum dtype dtype, struct region from,
+                const struct slice *slices, struct region to, struct error *error);
