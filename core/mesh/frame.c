@@ -9,8 +9,9 @@
     X(opcode, 6)                                                                                   \
     X(element, 8)                                                                                  \
     X(flags, 10)                                                                                   \
-    X(source, 16) X(destination, 20) X(root, 24) X(world, 28) X(sequence, 32) X(count, 40)         \
-        X(payload_bytes, 48) X(job, 56)
+    X(source, 16)                                                                                  \
+    X(destination, 20) X(root, 24) X(world, 28) X(sequence, 32) X(count, 40) X(payload_bytes, 48)  \
+        X(job, 56)
 
 const char *opcode_name(enum opcode opcode)
 {

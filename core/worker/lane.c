@@ -1,5 +1,5 @@
 /* One lane of a stream. Each slot goes round: claim and read, submit to the backend, retire. */
-#include "core/backend/host_batch.h"
+#include "core/worker/in_place.h"
 #include "core/worker/stream.h"
 
 enum { DIRECT_ALIGNMENT = 4096, SEAM_SIDE = 8 };
@@ -231,23 +231,27 @@ static bool is_with_device(const struct work *work, const struct slot *slot)
     return slot->submitted && !batch_is_done(slot_batch(work, slot));
 }
 
-/* When nothing is to stay resident and the bus is the limit, waiting would waste the processor. */
-static void hash_here(struct work *work, struct slot *slot)
+/* When nothing is to stay resident, the processor hashes cached pieces itself: always for a host
+ * adapter, and for a GPU when its bus is full. */
+static bool take_shortcut(struct work *work, const struct claim *claim, bool saturated)
 {
-    struct batch *batch = slot_batch(work, slot);
-    prepare(work, slot);
-    host_run_batch(slot_data(work, slot), batch);
-    memcpy(slot->digests, batch->digests, batch->tile_count * sizeof(struct digest));
+    const struct extent *piece = &claim->extents[0];
+    if (work->stream->rank_count || !(saturated || work->backend->is_host) ||
+        !can_hash_in_place(piece))
+        return false;
+    atomic_fetch_add(&work->stream->supply.board->bytes_read, piece->window.length);
+    hash_in_place(piece);
+    return true;
 }
 
 /* A retired slot is the next to be used, while it is still in the CPU's cache. */
-static void retire_at(struct work *work, struct slot **order, size_t at, size_t *claimed)
+static void retire_first(struct work *work, struct slot **order, size_t claimed)
 {
-    struct slot *slot = order[at];
+    struct slot *slot = order[0];
     retire(work, slot);
-    for (--*claimed; at < *claimed; at++)
-        order[at] = order[at + 1];
-    order[at] = slot;
+    for (size_t at = 1; at < claimed; at++)
+        order[at - 1] = order[at];
+    order[claimed - 1] = slot;
 }
 
 /* Of the slots in `order`, the first `submitted` are with the backend, and the rest up to `claimed`
@@ -263,20 +267,19 @@ static void circulate(struct work *work)
     size_t submitted = 0, claimed = 0;
     for (bool more = true; more || claimed;) {
         reader_collect(&work->lane->reader, false);
-        bool saturated = submitted == DEVICE_DEPTH;
-        if (submitted && (!is_with_device(work, order[0]) || (saturated && stream->rank_count) ||
+        bool saturated = submitted >= DEVICE_DEPTH;
+        if (submitted && (!is_with_device(work, order[0]) ||
+                          (saturated && (stream->rank_count || submitted < claimed)) ||
                           (!more && submitted == claimed))) {
-            retire_at(work, order, 0, &claimed);
+            retire_first(work, order, claimed--);
             submitted--;
-        } else if (submitted < claimed && !order[submitted]->reads_pending && saturated) {
-            hash_here(work, order[submitted]);
-            retire_at(work, order, submitted, &claimed);
+
         } else if (submitted < claimed && !order[submitted]->reads_pending) {
             submit(work, order[submitted++]);
         } else if (more && claimed < SLOTS) {
             more = !stream->stopped &&
                    supply_claim(&stream->supply, &work->owned, &order[claimed]->claim);
-            if (more)
+            if (more && !take_shortcut(work, &order[claimed]->claim, saturated))
                 start_reads(work, order[claimed++]);
         } else {
             reader_collect(&work->lane->reader, true);

@@ -6,8 +6,6 @@
 #include "core/base/system.h"
 
 #define HUGE_PAGE (2 * MIB)
-/* For one job. More lanes than this only crowd a GPU's bus; on the host they do the hashing. */
-enum { GPU_LANES = 12, HOST_LANES = MAX_LANES / 2 };
 
 _Static_assert(MAX_LANES * sizeof(struct staging) <= 512 * MIB, "the bound on pinned memory");
 
@@ -35,9 +33,9 @@ static int make_lane(struct lane **made, struct error *error)
 int pool_start(struct runtime *opened, struct error *error)
 {
     runtime = opened;
-    share = MIN(usable_cpus(), runtime->backend->is_host ? HOST_LANES : GPU_LANES);
+    share = usable_cpus();
     struct lane *lanes[MAX_LANES];
-    int count = pool_take(runtime->backend->is_host ? 1 : share, lanes, error);
+    int count = pool_take(runtime->backend->is_host ? 1 : GPU_LANES, lanes, error);
     for (int i = 0; i < count; i++)
         pool_give(lanes[i]);
     return MIN(count, 0);

@@ -5,7 +5,7 @@
 #include "core/backend/backend.h"
 #include "core/worker/reader.h"
 
-enum { MAX_LANES = 48 };
+enum { MAX_LANES = 48, GPU_LANES = 12 /* for one load; more would only crowd the bus */ };
 
 struct lane {
     struct queue *queue;

@@ -79,7 +79,14 @@ static void start_lanes(struct stream *stream)
 {
     struct lane *lanes[MAX_LANES];
     struct fault fault = {0};
-    int count = pool_take(supply_width(&stream->supply), lanes, &fault.error);
+    /* Small pieces only help bytes that are copied, and the cap on a GPU's lanes only those that
+     * all cross its bus. */
+    if (!stream->rank_count)
+        stream->supply.piece = PIECE_BYTES;
+    size_t wanted =
+        MIN(supply_width(&stream->supply),
+            stream->rank_count && !stream->runtime->backend->is_host ? GPU_LANES : MAX_LANES);
+    int count = pool_take(wanted, lanes, &fault.error);
     if (count < 0) {
         fault.phase = count == -ENOMEM ? PHASE_NONE : PHASE_SUBMIT;
         stream_stop(stream, &fault);

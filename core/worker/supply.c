@@ -69,6 +69,24 @@ static struct open_shard *open_shard(struct supply *supply, uint32_t number, str
     return open;
 }
 
+static void *unmap_view(void *argument)
+{
+    AUTO_FREE struct iovec *view = argument;
+    munmap(view->iov_base, view->iov_len);
+    return NULL;
+}
+
+/* Tearing down gigabytes of page tables takes long enough that the job should not wait for it. */
+static void drop_view(const struct open_shard *open)
+{
+    void *view =
+        duplicate(&(struct iovec){open->view, open->shard->file.size}, sizeof(struct iovec));
+    struct error error;
+    if (!open->view_touched || open->shard->file.size < 64 * MIB ||
+        start_detached_thread(unmap_view, view, &error) < 0)
+        unmap_view(view);
+}
+
 static void end_pieces(struct open_shard *open, size_t count)
 {
     if (atomic_fetch_sub(&open->pieces_left, count) != count)
@@ -84,7 +102,7 @@ static void end_pieces(struct open_shard *open, size_t count)
     outcome->state = errnum ? OUTCOME_FAILED : OUTCOME_DONE;
 
     if (open->view)
-        munmap(open->view, open->shard->file.size);
+        drop_view(open);
     close_fd(&open->file.fd);
     close_fd(&open->file.direct_fd);
     free(open->pieces);

@@ -20,13 +20,13 @@ struct open_shard {
     const struct plan_shard *shard;
     struct outcome *outcome;
     struct fed_file file;
-    void *view; /* mapped only to ask what is cached; never touched */
+    void *view; /* the file, mapped; or NULL */
     struct sha256 *sha256;
     uint32_t piece; /* its size */
     uint64_t next;  /* the first byte that no lane has claimed */
     atomic_size_t pieces_left;
     atomic_int errnum;
-    atomic_bool direct_refused;
+    atomic_bool direct_refused, view_touched;
     struct digest *pieces;
     struct seam *seams; /* one before each piece, or NULL */
 };

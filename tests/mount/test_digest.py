@@ -1,7 +1,9 @@
 """op=digest, and how work is shared among adapters."""
 
 import os
+import signal
 import subprocess
+from pathlib import Path
 
 import checkpoints as ck
 import pytest
@@ -161,3 +163,19 @@ def test_a_file_larger_than_a_real_gpu(start, tmp_path):
 
 def test_a_file_that_only_looks_empty_is_refused(host):
     assert "/proc/version: it changed" in host.run("op=digest", "/proc/version").failure()
+
+
+def test_a_file_that_is_cut_short_under_the_hash(start, tmp_path):
+    mount, path = start("--host-adapters", "1"), tmp_path / "f"
+    worker = mount.processes("worker")[0]
+    with path.open("wb") as file:
+        for _ in range(64):
+            file.write(bytes(16 * MIB))
+    job = mount.run("op=digest", path)
+    while str(path) not in Path(f"/proc/{worker}/maps").read_text():
+        assert job.state == "running"
+    os.kill(worker, signal.SIGSTOP)
+    os.truncate(path, 1)
+    os.kill(worker, signal.SIGCONT)
+    assert job.failure() == f"{path}: it changed while it was being read"
+    assert mount.processes("worker") == [worker]
