@@ -5,6 +5,7 @@ root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 build=${SHARDFS_BUILD:-$root/build}
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/shardfs/venv
 
+# shellcheck disable=SC2034 # for the scripts that source this
 build_packages=(gcc g++ meson ninja-build pkg-config python3 fuse3 libfuse3-dev liburing-dev
     libudev-dev libjansson-dev libssl-dev libvulkan-dev libdlpack-dev)
 

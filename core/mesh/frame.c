@@ -5,13 +5,11 @@
 #define MAGIC "SHFR"
 
 /* After the magic and the version. The host is little-endian, as the wire is. */
-#define FIELDS(X)                                                                                  \
-    X(opcode, 6)                                                                                   \
-    X(element, 8)                                                                                  \
-    X(flags, 10)                                                                                   \
-    X(source, 16)                                                                                  \
-    X(destination, 20) X(root, 24) X(world, 28) X(sequence, 32) X(count, 40) X(payload_bytes, 48)  \
-        X(job, 56)
+/* clang-format off */
+#define FIELDS(X) \
+    X(opcode, 6) X(element, 8) X(flags, 10) X(source, 16) X(destination, 20) X(root, 24) \
+    X(world, 28) X(sequence, 32) X(count, 40) X(payload_bytes, 48) X(job, 56)
+/* clang-format on */
 
 const char *opcode_name(enum opcode opcode)
 {

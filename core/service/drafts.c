@@ -188,6 +188,10 @@ int job_write(struct job *job, struct draft *draft, const char *data, size_t siz
 int job_flush(struct job *job, struct draft *draft, struct writer writer, struct error *error)
 {
     size_t length = draft->text.size - draft->line_start;
+    const char *cr = strchr(buffer_text(&draft->text) + draft->line_start, '\r');
+    if (cr && cr[strspn(cr, " \t\r")])
+        return FAIL(error, EINVAL,
+                    "its lines end in a carriage return alone; end them with LF or CRLF");
     if (draft->ran || !length ||
         manifest_line_kind(draft->text.data + draft->line_start, length) != LINE_RUN)
         return 0;

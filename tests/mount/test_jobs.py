@@ -79,6 +79,13 @@ def test_a_bad_manifest_stays_a_draft(host, model):
     assert job.done().error == ""
 
 
+def test_lines_that_end_in_cr_alone_are_named(host, model):
+    job = host.job()
+    with pytest.raises(OSError):
+        (job / "manifest").write_bytes(f"{model}\rrun\r".encode())
+    assert "carriage return" in job.error and job.state == "draft"
+
+
 def test_a_different_manifest_is_refused(host, model, tmp_path):
     job = host.run(model).done()
     with pytest.raises(FileExistsError):

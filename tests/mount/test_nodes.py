@@ -1,6 +1,7 @@
 """Jobs across mounts: on host adapters in network namespaces, and on one GPU through real NCCL."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import signal
@@ -214,6 +215,29 @@ def test_strangers_and_wrong_keys_do_not_harm_the_job(cluster, model):
             == first.done().tensors(0)
             == model[2]
         )
+
+
+@only_on_host
+def test_a_peer_with_the_key_that_talks_nonsense_is_dropped(cluster, model):
+    first = cluster.grow(2).start(0, model[0], "replicas=2")
+    until(lambda: cluster.sockets("listening"))
+    key = hashlib.sha256((cluster.folder / "node0/key").read_bytes().strip()).hexdigest()
+    client = [
+        "openssl",
+        "s_client",
+        "-ign_eof",
+        "-connect",
+        f"{cluster.address}:{PORT}",
+        "-psk_identity",
+        "shardfs",
+        "-psk",
+        key,
+    ]
+    talked = subprocess.run(
+        [*cluster.enter(cluster.hub), *client], input=b"x" * 99, capture_output=True, timeout=20
+    )
+    assert b"Reused, TLSv1.3" in talked.stdout and first.state == "running"
+    assert cluster.start(1, model[0], "replicas=2").done().tensors(1) == first.done().tensors(0)
 
 
 @only_on_host

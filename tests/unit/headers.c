@@ -58,8 +58,8 @@ Test(header, faults_are_named)
         cr_assert_eq(catalog.tensors.count, 0);
     }
     uint64_t size;
-    assert_fails(safetensors_header_size("\x01\xe1\xf5\x05\0\0\0\0{", GIB, &size, &error),
-                 "above the limit");
+    const char lead[LEAD_BYTES] = "\x01\xe1\xf5\x05\0\0\0\0{";
+    assert_fails(safetensors_header_size(lead, GIB, &size, &error), "above the limit");
 }
 
 Test(index, files_are_sorted_and_stay_in_the_folder)
