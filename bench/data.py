@@ -105,3 +105,16 @@ def evict(paths: list[Path]) -> None:
     for path in paths:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def cache(paths: list[Path]) -> None:
+    """Some loaders drop what they have read, which would make the next measurement a cold one."""
+
+    def read(path: Path) -> None:
+        block = bytearray(1 << 21)
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(block):
+                pass
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(read, paths))

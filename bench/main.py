@@ -177,7 +177,7 @@ def cold(bench: Bench, mount: Mount) -> None:
         rate_row(name, rate, ours, "shardfs")
 
 
-CASES = {case.__name__: case for case in (load, attach, others, digest, cold)}
+CASES = {case.__name__: case for case in (load, attach, digest, others, cold)}
 
 
 def main() -> None:

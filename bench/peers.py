@@ -94,6 +94,8 @@ def main(name: str, repeats: str, *files: str) -> None:
     for repeat in range(int(repeats)):
         if os.environ.get("COLD"):
             data.evict([Path(file) for file in files])
+        else:
+            data.cache([Path(file) for file in files])
         start = time.perf_counter()
         with contextlib.contextmanager(loader)(list(files)) as tensors:
             synchronize()

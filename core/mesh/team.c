@@ -93,7 +93,7 @@ int team_connect(struct team *team, const struct identity *adapter, struct error
 
 static uint64_t round_size(const struct team *team)
 {
-    return ROUND_BYTES / team->group.count / 16 * 16;
+    return ROUND_BYTES / MAX(team->group.count, 1) / 16 * 16;
 }
 
 /* The part of a slice that travels in the round that starts `done` bytes into it. */
