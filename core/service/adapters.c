@@ -153,6 +153,7 @@ static void let_go(struct adapter *adapter, const char *reason)
     show_state(adapter);
     routes_refresh();
     jobs_lose_adapter(adapter, reason);
+    ledger_let_go(adapter);
     workers_forget(adapter);
     workers_stop(adapter, reason);
     timer_stop(&adapter->next_probe);

@@ -97,6 +97,13 @@ void residence_let_go(struct residence *residence)
     gauges_expire();
 }
 
+void ledger_let_go(const struct adapter *adapter)
+{
+    EACH (residence, residences)
+        if ((*residence)->adapter == adapter)
+            residence_let_go(*residence);
+}
+
 void residence_release(struct residence *residence)
 {
     if (--residence->references)

@@ -27,4 +27,6 @@ int ledger_device_full(const struct adapter *adapter, uint64_t need, uint64_t av
 
 struct residence *ledger_enter(struct adapter *adapter, uint64_t size, const char *job);
 void residence_let_go(struct residence *residence);
+/* Lets go of all that is on the adapter, even what only open files still hold. */
+void ledger_let_go(const struct adapter *adapter);
 void residence_release(struct residence *residence);

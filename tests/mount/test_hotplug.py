@@ -294,6 +294,22 @@ def test_offline_releases_the_gpu(start, gpus, model):
     assert route.state == "valid" and names(mount.route()) == ["1", "2", "3"]
 
 
+def test_offline_takes_memory_from_the_open_files_of_a_removed_job(start, gpus, model):
+    mount = start(env=gpus.env)
+    job = mount.run(model).done()
+
+    def handles():
+        return [file for file in open_files(mount.processes("server")[0]) if "fake-gpu" in file]
+
+    with open(job / "ranks/0/tensors/w", "rb") as file:
+        job.path.rmdir()
+        assert handles()
+        mount.adapter("cuda0").ctl("offline")
+        assert not handles()
+        with pytest.raises(OSError):
+            file.read(1)
+
+
 def test_offline_releases_a_real_gpu(start, model):
     require_gpu()
     mount = start()
