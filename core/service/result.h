@@ -39,6 +39,12 @@ static inline struct board *result_board(const struct result *result)
     return result->board.data;
 }
 
+/* Ranks go to the adapters in order, so it is the first this many that have any. */
+static inline size_t result_devices_with_ranks(const struct result *result)
+{
+    return MIN(result->device_count, result->plan.ranks.count);
+}
+
 static inline struct result *result_hold(struct result *result)
 {
     result->references++;

@@ -287,7 +287,7 @@ void run_show_progress(const struct run *run, struct buffer *out)
     EACH (shard, result->plan.shards)
         total += shard_is_local(&result->plan, shard) ? shard->file.size : 0;
     if (run->in_turns)
-        total *= MIN(result->device_count, result->plan.ranks.count);
+        total *= result_devices_with_ranks(result);
     EACH (reread, run->verdict.rereads)
         total += result->plan.shards.at[reread->shard].file.size;
     total = MAX(total, read);

@@ -58,7 +58,7 @@ int run_find_operands(struct run *run, struct manifest *manifest, const struct c
                     run->operands.at[0].job, first->plan.mesh.nodes, first->plan.mesh.node);
     if (!manifest->placement_line)
         manifest->route = first->route;
-    for (size_t i = 0; i < MIN(first->device_count, first->plan.ranks.count); i++)
+    for (size_t i = 0; i < result_devices_with_ranks(first); i++)
         PUSH(manifest->adapters, first->adapters[i]->item.name);
     return 0;
 }
@@ -102,8 +102,7 @@ int run_start_crew(struct run *run, const struct buffer *text, struct error *err
         memset(buffer_extend(&message, sizeof(*request)), 0, sizeof(*request));
     request->cluster_key = settings.cluster_key;
     buffer_puts(&visible, "CUDA_VISIBLE_DEVICES=");
-    for (size_t device = 0, listed = 0; device < MIN(result->device_count, like->plan.ranks.count);
-         device++) {
+    for (size_t device = 0, listed = 0; device < result_devices_with_ranks(like); device++) {
         request->devices[device] = result->adapters[device]->exposure;
         if (!adapter_is_host(result->adapters[device]))
             buffer_printf(&visible, "%s%s", listed++ ? "," : "",

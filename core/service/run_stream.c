@@ -24,7 +24,7 @@ static bool next_turn(struct run *run)
             *outcome = (struct outcome){OUTCOME_FAILED, .errnum = FILE_CHANGED};
         sound &= outcome->state != OUTCOME_FAILED;
     }
-    if (!sound || run->turn + 1 == MIN(run->result->device_count, plan->ranks.count))
+    if (!sound || run->turn + 1 == result_devices_with_ranks(run->result))
         return false;
     run->turn++;
     return true;

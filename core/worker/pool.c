@@ -41,7 +41,7 @@ int pool_start(struct runtime *opened, struct error *error)
     return MIN(count, 0);
 }
 
-static void put_back(struct lane *lane)
+void pool_give(struct lane *lane)
 {
     pthread_mutex_lock(&lock);
     if (lane)
@@ -66,11 +66,6 @@ int pool_take(size_t wanted, struct lane **lanes, struct error *error)
     while (count < granted && (result = make_lane(&lanes[count], error)) == 0)
         count++;
     for (size_t missing = count; missing < granted; missing++)
-        put_back(NULL);
+        pool_give(NULL);
     return count && (result == 0 || result == -ENOMEM) ? (int)count : result;
-}
-
-void pool_give(struct lane *lane)
-{
-    put_back(lane);
 }

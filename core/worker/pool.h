@@ -18,4 +18,5 @@ int pool_start(struct runtime *runtime, struct error *error);
 /* Takes from 1 to `wanted` lanes and returns how many. It waits if all are out. Nobody gets more
  * than half of what is left, so a job that hangs on its files cannot starve the others. */
 int pool_take(size_t wanted, struct lane **lanes, struct error *error);
+/* NULL gives back the place of a lane that could not be made. */
 void pool_give(struct lane *lane);
