@@ -25,18 +25,9 @@ cc.has_header('dlpack/dlpack.h', required: true)
 
 subdir('core')
 subdir('client')
-
-udev = declare_dependency(
-  sources: files('udev/hotplug.c', 'udev/pci.c'),
-  dependencies: dependency('libudev'),
-)
-shardfs = executable(
-  'shardfs',
-  'fs/commands.c', 'fs/file_operations.c', 'fs/handles.c', 'fs/keeper.c', 'fs/main.c', 'fs/mount.c',
-  'fs/nodes.c', 'fs/operations.c', 'fs/options.c', 'fs/server.c', 'fs/streams.c', 'fs/tree.c',
-  dependencies: [core, udev, dependency('fuse3', version: '>=3.14')],
-  install: true,
-)
+subdir('udev')
+subdir('fs')
+shardfs = executable('shardfs', dependencies: fs, install: true)
 
 criterion = dependency('criterion', required: get_option('tests'))
 if criterion.found()

@@ -1,29 +1,10 @@
-sources = files(
-  'base/buffer.c', 'base/child.c', 'base/error.c', 'base/files.c', 'base/json.c', 'base/loop.c',
-  'base/message.c', 'base/system.c', 'base/text.c', 'base/util.c',
-  'hash/blake3.c', 'hash/sha256.c',
-  'census/census.c', 'census/cuda_discovery.c', 'census/identity.c', 'census/monitor.c',
-  'census/nvml.c', 'census/probe.c', 'census/vulkan_discovery.c',
-  'route/route.c', 'route/share.c',
-  'manifest/manifest.c', 'manifest/options.c', 'manifest/sums.c',
-  'shard/catalog.c', 'shard/dtype.c', 'shard/index.c', 'shard/safetensors.c', 'shard/scanner.c',
-  'plan/board.c', 'plan/clip.c', 'plan/mesh.c', 'plan/model.c', 'plan/plan.c', 'plan/planner.c',
-  'plan/split.c', 'plan/stages.c',
-  'opener/caller.c', 'opener/companions.c', 'opener/feed.c', 'opener/headers.c', 'opener/layout.c',
-  'opener/listing.c', 'opener/opener.c', 'opener/tree.c', 'opener/view.c',
-  'backend/cuda.c', 'backend/cuda_driver.c', 'backend/host.c',
-  'worker/calibrate.c', 'worker/in_place.c',
-  'worker/lane.c', 'worker/memories.c', 'worker/pool.c', 'worker/reader.c',
-  'worker/stream.c', 'worker/supply.c', 'worker/worker.c',
-  'mesh/crew.c', 'mesh/frame.c', 'mesh/nccl.c', 'mesh/post.c', 'mesh/reduce.c', 'mesh/rendezvous.c',
-  'mesh/replicate.c', 'mesh/team.c',
-  'compute/collectives.c', 'compute/execute.c', 'compute/expression.c', 'compute/program.c',
-  'service/adapters.c', 'service/binder.c', 'service/door.c', 'service/drafts.c',
-  'service/gauges.c', 'service/item.c', 'service/jobs.c', 'service/ledger.c', 'service/placement.c',
-  'service/rank_file.c', 'service/reports.c', 'service/rescan.c', 'service/result.c',
-  'service/routes.c', 'service/run.c', 'service/run_crew.c', 'service/run_stream.c',
-  'service/store.c', 'service/verdict.c', 'service/workers.c',
-)
+sources = []
+foreach folder : [
+  'base', 'hash', 'census', 'route', 'manifest', 'shard', 'plan',
+  'opener', 'backend', 'worker', 'mesh', 'compute', 'service',
+]
+  subdir(folder)
+endforeach
 
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 

@@ -7,7 +7,7 @@ venv=${XDG_CACHE_HOME:-$HOME/.cache}/shardfs/venv
 
 # shellcheck disable=SC2034 # for the scripts that source this
 build_packages=(gcc g++ meson ninja-build pkg-config python3 fuse3 libfuse3-dev liburing-dev
-    libudev-dev libjansson-dev libssl-dev libvulkan-dev libdlpack-dev)
+    libudev-dev libjansson-dev libssl-dev libvulkan-dev libdlpack-dev libopenblas-dev)
 
 apt_get() {
     local sudo=()

@@ -1,0 +1,1 @@
+sources += files('cuda.c', 'cuda_driver.c', 'host.c')

@@ -1,0 +1,1 @@
+sources += files('collectives.c', 'execute.c', 'expression.c', 'program.c')

@@ -1,0 +1,1 @@
+sources += files('blake3.c', 'sha256.c')

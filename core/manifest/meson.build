@@ -1,0 +1,1 @@
+sources += files('manifest.c', 'options.c', 'sums.c')

@@ -1,0 +1,3 @@
+sources += files(
+  'crew.c', 'frame.c', 'nccl.c', 'post.c', 'reduce.c', 'rendezvous.c', 'replicate.c', 'team.c',
+)

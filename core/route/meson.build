@@ -1,0 +1,1 @@
+sources += files('route.c', 'share.c')
