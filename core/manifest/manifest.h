@@ -37,6 +37,7 @@ struct manifest {
     struct mesh mesh;
     VECTOR(struct split) splits;
     enum dtype dtype;        /* DTYPE_COUNT for no cast */
+    const char *lora;        /* a folder, or NULL */
     const char *host, *port; /* of the rendezvous, or NULL */
     uint32_t timeout;        /* seconds */
     VECTOR(struct let) lets;

@@ -139,6 +139,14 @@ static int set_dtype(struct manifest *manifest, char *value, struct error *error
     return 0;
 }
 
+static int set_lora(struct manifest *manifest, char *value, struct error *error)
+{
+    (void)error;
+    manifest->lora = value;
+    manifest->has_relative_paths |= *value != '/';
+    return 0;
+}
+
 static int set_rendezvous(struct manifest *manifest, char *value, struct error *error)
 {
     char *colon = strrchr(value, ':');
@@ -183,6 +191,7 @@ static const struct option {
     {"replicas", set_replicas, TENSORS},
     {"split", add_split, TENSORS, true, true},
     {"dtype", set_dtype, TENSORS, false, true},
+    {"lora", set_lora, TENSORS},
     {"nodes", set_nodes, MESH},
     {"node", set_node, MESH},
     {"rendezvous", set_rendezvous, MESH},
