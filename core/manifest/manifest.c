@@ -1,7 +1,5 @@
 #include "core/manifest/manifest.h"
 
-#include <strings.h>
-
 #include "core/base/text.h"
 #include "core/manifest/options.h"
 #include "core/route/share.h"
@@ -12,20 +10,6 @@ bool is_valid_name(const char *name)
 {
     size_t length = strspn(name, WORD_CHARACTERS ".");
     return length >= 1 && length <= MAX_NAME_LENGTH && !name[length];
-}
-
-enum line_kind manifest_line_kind(const char *line, size_t length)
-{
-    const char *end = line + length;
-    if (length >= 3)
-        line = skip_byte_order_mark(line);
-    while (line < end && *line && strchr(" \t\r", *line))
-        line++;
-    while (end > line && end[-1] && strchr(" \t\r\n", end[-1]))
-        end--;
-    if (line == end || *line == '#')
-        return LINE_BLANK;
-    return end - line == 3 && strncasecmp(line, "run", 3) == 0 ? LINE_RUN : LINE_OTHER;
 }
 
 static int parse_line(struct manifest *manifest, struct options_seen *seen, char *line,
@@ -59,18 +43,6 @@ static int parse_line(struct manifest *manifest, struct options_seen *seen, char
     return 0;
 }
 
-static int check_line(const char *line, size_t length, struct error *error)
-{
-    if (memchr(line, '\0', length))
-        return FAIL(error, EINVAL, "it holds a NUL byte; a manifest is UTF-8 text, not UTF-16");
-    if (length > MAX_LINE_BYTES)
-        return FAIL(error, EINVAL, "it is longer than the limit of %d bytes", MAX_LINE_BYTES);
-    const char *cr = memchr(line, '\r', length);
-    if (cr && strspn(cr, " \t\r") < (size_t)(line + length - cr))
-        return FAIL(error, EINVAL, "it holds a carriage return; end lines with LF or CRLF");
-    return 0;
-}
-
 int manifest_parse(const char *text, size_t size, struct manifest *manifest, struct error *error)
 {
     *manifest = (struct manifest){.storage = duplicate(text, size),
@@ -81,21 +53,19 @@ int manifest_parse(const char *text, size_t size, struct manifest *manifest, str
                                   .timeout = DEFAULT_TIMEOUT};
     SCOPED(options_seen_free) struct options_seen seen = {0};
     AUTO_BUFFER canonical = {0};
-    unsigned number = 1;
-    for (char *line = manifest->storage, *end = line + size; line < end; number++) {
-        char *newline = memchr(line, '\n', (size_t)(end - line));
-        size_t length = (size_t)((newline ? newline : end) - line);
-        line[length] = '\0';
-        int result = check_line(line, length, error);
-        if (result == 0 && manifest_line_kind(line, length) != LINE_BLANK)
-            result = parse_line(manifest, &seen, trim((char *)skip_byte_order_mark(line)), number,
-                                &canonical, error);
+    struct lines lines = lines_over(manifest->storage, size);
+    for (char *line;;) {
+        int result = lines_next(&lines, &line, error);
+        if (result == 0)
+            break;
+        if (result > 0)
+            result = parse_line(manifest, &seen, trim(line), lines.number, &canonical, error);
         if (result == 0 && manifest->sources.count > MAX_SHARDS)
             result = FAIL(error, EINVAL, "the paths are above the bounded limit of %d", MAX_SHARDS);
         if (result < 0)
-            return FAIL(error, EINVAL, "line %u: %s", number, error->text);
-        line += length + 1;
+            return FAIL(error, EINVAL, "line %u: %s", lines.number, error->text);
     }
+    unsigned number = lines.number + 1;
     TRY(options_check(manifest, &seen, error));
     bool computes = manifest->op == OP_COMPUTE;
     if (computes ? manifest->sources.count : manifest->lets.count)

@@ -7,7 +7,7 @@
 #include "core/shard/dtype.h"
 
 #define MAX_MANIFEST_BYTES (256 * MIB)
-enum { MAX_LINE_BYTES = 16384, MAX_NAME_LENGTH = 64, MAX_PATTERNS = 1024 };
+enum { MAX_NAME_LENGTH = 64, MAX_PATTERNS = 1024 };
 
 enum op { OP_LOAD, OP_DIGEST, OP_COMPUTE };
 
@@ -53,9 +53,6 @@ struct manifest {
 /* `text` is the lines before `run`. Free the manifest whatever the result. */
 int manifest_parse(const char *text, size_t size, struct manifest *manifest, struct error *error);
 void manifest_free(struct manifest *manifest);
-
-enum line_kind { LINE_BLANK, LINE_RUN, LINE_OTHER };
-enum line_kind manifest_line_kind(const char *line, size_t length);
 
 const char *op_name(enum op op);
 /* For jobs and routes. */

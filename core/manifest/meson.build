@@ -1,1 +1,1 @@
-sources += files('manifest.c', 'options.c', 'sums.c')
+sources += files('lines.c', 'manifest.c', 'options.c', 'slips.c', 'sums.c')

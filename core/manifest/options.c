@@ -1,8 +1,10 @@
 #include "core/manifest/options.h"
 
+#include <ctype.h>
 #include <strings.h>
 
 #include "core/base/text.h"
+#include "core/manifest/slips.h"
 #include "core/plan/plan.h"
 #include "core/route/share.h"
 
@@ -199,8 +201,31 @@ static const struct option {
 };
 _Static_assert(COUNT(options) <= MAX_OPTIONS, "options_seen is too small");
 
-static int unknown_option(const char *key, struct error *error)
+/* Its row, or COUNT(options). */
+static size_t option_named(const char *key)
 {
+    size_t i = 0;
+    while (i < COUNT(options) && strcasecmp(key, options[i].key) != 0)
+        i++;
+    return i;
+}
+
+bool is_option(const char *key)
+{
+    return option_named(key) < COUNT(options);
+}
+
+/* The option that was probably meant, or NULL. */
+static const char *nearest_option(const char *typed)
+{
+    /* How the names that other tools have for these begin. */
+    static const char *const elsewhere[][2] = {
+        {"tensor", "tp"},   {"pipeline", "pp"},     {"data", "replicas"}, {"dp", "replicas"},
+        {"torch", "dtype"}, {"device", "adapters"}, {"gpu", "adapters"},  {"checksum", "sums"},
+    };
+    AUTO_FREE char *key = format("%s", typed + strspn(typed, "-"));
+    for (char *letter = key; *letter; letter++)
+        *letter = (char)tolower((uint8_t)*letter);
     const char *nearest = NULL;
     unsigned distance = strlen(key) > 4 ? 3 : 2;
     for (size_t i = 0; i < COUNT(options); i++) {
@@ -210,6 +235,15 @@ static int unknown_option(const char *key, struct error *error)
             nearest = options[i].key;
         }
     }
+    for (size_t i = 0; i < COUNT(elsewhere); i++)
+        if (starts_with(key, elsewhere[i][0]) && strchr("-_s", key[strlen(elsewhere[i][0])]))
+            return elsewhere[i][1];
+    return nearest;
+}
+
+static int unknown_option(const char *key, struct error *error)
+{
+    const char *nearest = nearest_option(key);
     if (nearest)
         return FAIL(error, EINVAL, "unknown option '%s'; did you mean '%s'?", key, nearest);
     return FAIL(error, EINVAL, "unknown option '%s'; a file of that name needs ./ in front", key);
@@ -218,14 +252,15 @@ static int unknown_option(const char *key, struct error *error)
 int option_set(struct manifest *manifest, struct options_seen *seen, const char *key, char *value,
                unsigned line, struct buffer *canonical, struct error *error)
 {
-    size_t i = 0;
-    while (i < COUNT(options) && strcasecmp(key, options[i].key) != 0)
-        i++;
+    size_t i = option_named(key);
     if (i == COUNT(options))
         return unknown_option(key, error);
     const struct option *option = &options[i];
     if (!*value)
         return FAIL(error, EINVAL, "%s= has no value", option->key);
+    /* A pattern in quotes would match nothing, and might not be missed. */
+    if (*value == '"' || *value == '\'')
+        return FAIL(error, EINVAL, "%s=: write the value without quotes", option->key);
 
     struct digest digest = blake3(value, strlen(value));
     if (seen->line[i] && !option->repeatable) {
@@ -242,18 +277,15 @@ int option_set(struct manifest *manifest, struct options_seen *seen, const char 
     if (option->shared)
         buffer_printf(&seen->shared, "%s=%s\n", option->key, value);
     bool crowded = !option->repeatable && strchr(value, '=');
+    const char *advice = crowded ? "; put each option on a line of its own" : explain_slip(value);
     if (option->set(manifest, value, error) < 0)
-        return FAIL(error, EINVAL, "%s=: %s%s", option->key, error->text,
-                    crowded ? "; put each option on a line of its own" : "");
+        return FAIL(error, EINVAL, "%s=: %s%s", option->key, error->text, advice);
     return 0;
 }
 
 static unsigned line_of(const struct options_seen *seen, const char *key)
 {
-    for (size_t i = 0; i < COUNT(options); i++)
-        if (equal(options[i].key, key))
-            return seen->line[i];
-    return 0;
+    return seen->line[option_named(key)];
 }
 
 static int check_mesh(const struct manifest *manifest, const struct options_seen *seen,

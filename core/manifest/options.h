@@ -1,4 +1,4 @@
-/* The manifest's KEY=VALUE lines: one row of a table each. For manifest.c. */
+/* The manifest's KEY=VALUE lines: one row of a table each. For this folder. */
 #pragma once
 
 #include "core/manifest/manifest.h"
@@ -17,6 +17,7 @@ static inline void options_seen_free(struct options_seen *seen)
     buffer_free(&seen->shared);
 }
 
+bool is_option(const char *key);
 /* Applies one line, and adds it to `canonical`. The manifest keeps pointers into `value`. */
 int option_set(struct manifest *manifest, struct options_seen *seen, const char *key, char *value,
                unsigned line, struct buffer *canonical, struct error *error);

@@ -93,6 +93,26 @@ int sum_parse(char *line, struct expected_sum *sum, char **path, struct error *e
     return 1;
 }
 
+struct sums_file sums_file_over(char *text, size_t size)
+{
+    return (struct sums_file){lines_over(text, size)};
+}
+
+int sums_file_next(struct sums_file *file, struct expected_sum *sum, char **path,
+                   struct error *error)
+{
+    char *line;
+    int result = lines_next(&file->lines, &line, error);
+    if (result == 0)
+        return file->has_sums ? 0 : FAIL(error, EINVAL, "it holds no sums");
+    if (result > 0 && (result = sum_parse(line, sum, path, error)) == 0)
+        result = FAIL(error, EINVAL, "expected a sum and a file name");
+    if (result < 0)
+        return FAIL(error, EINVAL, "line %u: %s", file->lines.number, error->text);
+    file->has_sums = true;
+    return 1;
+}
+
 void sum_print(struct buffer *out, enum algorithm algorithm, const struct digest *digest,
                const char *path)
 {

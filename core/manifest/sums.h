@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/base/buffer.h"
-#include "core/base/error.h"
 #include "core/hash/blake3.h"
+#include "core/manifest/lines.h"
 
 /* A set of these says which algorithms a sum may be. An untagged one may be either. */
 enum algorithm { BLAKE3 = 1, SHA256 = 2 };
@@ -17,6 +17,17 @@ struct expected_sum {
 /* 1 if `line` is a sum, with `*path` pointing into it; 0 if it is something else;
  * -EINVAL if it looks like a sum that cannot be used. Only a result of 1 changes `line`. */
 int sum_parse(char *line, struct expected_sum *sum, char **path, struct error *error);
+
+struct sums_file {
+    struct lines lines;
+    bool has_sums;
+};
+
+/* `text` is followed by a NUL, and is cut up in place. */
+struct sums_file sums_file_over(char *text, size_t size);
+/* 1 with the next sum, and 0 at the end of a file that had one. */
+int sums_file_next(struct sums_file *file, struct expected_sum *sum, char **path,
+                   struct error *error);
 
 /* Appends the line that the algorithm's own tool prints. */
 void sum_print(struct buffer *out, enum algorithm algorithm, const struct digest *digest,

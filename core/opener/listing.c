@@ -3,10 +3,11 @@
 #include <search.h>
 
 #include "core/base/text.h"
+#include "core/manifest/slips.h"
 #include "core/route/share.h"
 
 struct known_file {
-    uint32_t shard;
+    uint32_t number;
     char key[];
 };
 
@@ -20,18 +21,18 @@ static bool loads_tensors(const struct listing *listing)
     return listing->manifest->op == OP_LOAD && !listing->manifest->raw;
 }
 
-/* The shard that `key` has, which is `fresh` if it had none. */
+/* The number that `key` has, which is `fresh` if it had none. */
 static uint32_t claim(struct listing *listing, const char *key, uint32_t fresh)
 {
     struct known_file *file = allocate(1, sizeof(*file) + strlen(key) + 1);
-    file->shard = fresh;
+    file->number = fresh;
     memcpy(file->key, key, strlen(key) + 1);
     struct known_file **found = tsearch(file, &listing->known, compare_known);
     if (!found)
         out_of_memory();
     if (*found != file)
         free(file);
-    return (*found)->shard;
+    return (*found)->number;
 }
 
 static uint32_t add_shard(struct listing *listing, const char *path, const struct stat *status)
@@ -112,6 +113,17 @@ static bool is_document(const char *path)
     return false;
 }
 
+/* Spaces at the ends of a name are part of it only if there is such a file. */
+static char *summed_path(const struct view *view, const char *directory, const char *name)
+{
+    AUTO_FREE char *exact = path_join(directory, name), *copy = format("%s", name);
+    const char *trimmed = trim(copy);
+    struct stat status;
+    if (equal(trimmed, name) || !*trimmed || view_stat(view, exact, &status) != -ENOENT)
+        return TAKE(exact);
+    return path_join(directory, trimmed);
+}
+
 static void list_summed(struct listing *listing, const char *path, struct expected_sum sum,
                         bool incidental)
 {
@@ -125,35 +137,24 @@ static void list_sums_file(struct listing *listing, const char *path)
 {
     AUTO_BUFFER text = {0};
     int result = view_read(listing->view, path, MAX_MANIFEST_BYTES, &text);
-    if (result < 0 || strlen(buffer_text(&text)) != text.size) {
-        list_problem(listing, path, result < 0 ? view_cause(result) : "not UTF-8 text");
+    if (result < 0) {
+        AUTO_FREE char *cause = format("%s%s", view_cause(result), explain_slip(path));
+        list_problem(listing, path, cause);
         return;
     }
     AUTO_FREE char *directory = directory_name(path);
     uint32_t hint = strcasestr(base_name(path), "sha256") ? LIKELY_SHA256 : 0;
-    unsigned number = 0, sums = 0;
-    for (char *rest = (char *)skip_byte_order_mark(text.data), *line;
-         (line = strsep(&rest, "\n"));) {
-        number++;
-        if (ends_with(line, "\r"))
-            line[strlen(line) - 1] = '\0';
-        if (manifest_line_kind(line, strlen(line)) == LINE_BLANK)
-            continue;
-        struct expected_sum sum;
-        struct error error = {.text = "expected a sum and a file name"};
-        char *name;
-        if (sum_parse(line + strspn(line, " \t"), &sum, &name, &error) != 1) {
-            AUTO_FREE char *cause = format("line %u: %s", number, error.text);
-            list_problem(listing, path, cause);
-            return;
-        }
+    struct sums_file file = sums_file_over(text.data, text.size);
+    struct expected_sum sum;
+    struct error error;
+    char *name;
+    while (!listing->overflowed && (result = sums_file_next(&file, &sum, &name, &error)) > 0) {
         sum.algorithms |= sum.algorithms == (BLAKE3 | SHA256) ? hint : 0;
-        AUTO_FREE char *file = path_join(directory, name);
-        list_summed(listing, file, sum, !ends_with(file, ".safetensors"));
-        sums++;
+        AUTO_FREE char *summed = summed_path(listing->view, directory, name);
+        list_summed(listing, summed, sum, !ends_with(summed, ".safetensors"));
     }
-    if (!sums)
-        list_problem(listing, path, "it holds no sums");
+    if (result < 0)
+        list_problem(listing, path, error.text);
 }
 
 static void list_found(struct listing *listing, const char *path, const struct stat *status)
@@ -175,17 +176,16 @@ static void list_path(struct listing *listing, const char *path)
         return;
     }
     if (result != -ENOENT || !strpbrk(path, "*?[")) {
-        AUTO_FREE char *cause = format("%s%s", view_cause(result),
-                                       *path == '~' || *path == '"' || *path == '\'' || *path == '$'
-                                           ? " (a manifest expands no ~, quotes or variables)"
-                                           : "");
+        AUTO_FREE char *cause = format("%s%s", view_cause(result), explain_slip(path));
         list_problem(listing, path, cause);
         return;
     }
     AUTO_NAMES matches = {0};
     view_glob(listing->view, path, &matches);
-    if (!matches.list.count)
-        list_problem(listing, path, "no file matches this pattern");
+    if (!matches.list.count) {
+        AUTO_FREE char *cause = format("no file matches this pattern%s", explain_slip(path));
+        list_problem(listing, path, cause);
+    }
     EACH (match, matches.list) {
         result = view_stat(listing->view, *match, &status);
         if (result < 0)
@@ -195,15 +195,28 @@ static void list_path(struct listing *listing, const char *path)
     }
 }
 
+/* A load takes each file once, so a line that it has seen adds nothing but time. */
+static bool is_repeat(struct listing *listing, const struct source *source)
+{
+    uint32_t number = (uint32_t)(source - listing->manifest->sources.at);
+    AUTO_FREE char *key = format("%s=%s", source->is_sums_file ? "sums" : "path", source->path);
+    return listing->manifest->op == OP_LOAD && claim(listing, key, number) != number;
+}
+
+static void list_source(struct listing *listing, const struct source *source)
+{
+    if (source->sum.algorithms) {
+        AUTO_FREE char *path = summed_path(listing->view, "", source->path);
+        list_summed(listing, path, source->sum, is_document(path));
+    } else if (!is_repeat(listing, source)) {
+        (source->is_sums_file ? list_sums_file : list_path)(listing, source->path);
+    }
+}
+
 int list_sources(struct listing *listing, struct error *error)
 {
     EACH (source, listing->manifest->sources) {
-        if (source->is_sums_file)
-            list_sums_file(listing, source->path);
-        else if (source->sum.algorithms)
-            list_summed(listing, source->path, source->sum, is_document(source->path));
-        else
-            list_path(listing, source->path);
+        list_source(listing, source);
         if (listing->overflowed)
             return FAIL(error, E2BIG, "%s: the job's files are above the bounded limit of %d",
                         source->path, MAX_SHARDS);

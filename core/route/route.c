@@ -144,6 +144,8 @@ static int device_from_json(const json_t *object, struct route_device *device, s
 int route_parse(const char *text, size_t size, const struct secret *key, struct route *route,
                 struct error *error)
 {
+    if (memchr(text, '\0', MIN(size, 4)))
+        return FAIL(error, EINVAL, "the route is not valid JSON: save it as UTF-8, not UTF-16");
     const char *start = size >= 3 ? skip_byte_order_mark(text) : text;
     json_error_t problem;
     json_auto_t *object =

@@ -55,6 +55,8 @@ static void number_files(struct shard_index *index)
 int index_parse(const char *text, size_t size, struct shard_index *index, struct error *error)
 {
     *index = (struct shard_index){0};
+    if (memchr(text, '\0', MIN(size, 4)))
+        return FAIL(error, EINVAL, "not a valid index: save it as UTF-8 text, not UTF-16");
     const char *start = size >= 3 ? skip_byte_order_mark(text) : text;
     struct scanner scanner = scanner_over(start, size - (size_t)(start - text));
     AUTO_BUFFER key = {0};

@@ -156,6 +156,9 @@ static bool skip_scalar(struct scanner *s)
         return scan_string(s, NULL);
     if (take_word(s, "true") || take_word(s, "false") || scan_null(s))
         return true;
+    /* These are not JSON, but Python writes them. */
+    if (take_word(s, "NaN") || take_word(s, "Infinity") || take_word(s, "-Infinity"))
+        return true;
     if (s->problem || !at_any(s, "-0123456789"))
         return reject(s, "expected a value");
     while (at_any(s, "+-.eE0123456789"))

@@ -48,6 +48,39 @@ Test(manifest, paths_and_sums)
     }
 }
 
+Test(manifest, a_misspelt_option_suggests_the_right_one)
+{
+    const char *const cases[][2] = {
+        {"po", "op"},
+        {"rout", "route"},
+        {"Adapter", "adapters"},
+        {"sum", "sums"},
+        {"onyl", "only"},
+        {"fromat", "format"},
+        {"VERIFIY", "verify"},
+        {"hsah", "hash"},
+        {"tps", "tp"},
+        {"--pp", "pp"},
+        {"replica", "replicas"},
+        {"splits", "split"},
+        {"d_type", "dtype"},
+        {"lora_", "lora"},
+        {"nnodes", "nodes"},
+        {"rendevous", "rendezvous"},
+        {"time-out", "timeout"},
+        {"dp", "replicas"},
+        {"gpus", "adapters"},
+        {"torch_dtype", "dtype"},
+        {"--pipeline-parallel-size", "pp"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        AUTO_FREE char *line = format("%s=1", cases[i][0]);
+        AUTO_FREE char *advice = format("did you mean '%s'?", cases[i][1]);
+        assert_fails(parse(line), advice);
+    }
+    assert_fails(parse("database=1"), "a file of that name needs ./");
+}
+
 Test(manifest, faults_give_their_line)
 {
     const char *const cases[][2] = {
