@@ -23,3 +23,10 @@ static inline uint64_t random_below(uint64_t bound)
     state = state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
     return (state >> 20) % bound;
 }
+
+/* From 1 to 2^bits - 1, with every magnitude as likely as any other. */
+static inline uint64_t random_magnitude(unsigned bits)
+{
+    uint64_t word = random_below(UINT64_C(1) << 32) << 32 | random_below(UINT64_C(1) << 32);
+    return (word | UINT64_C(1) << 63) >> (63 - random_below(bits));
+}

@@ -44,6 +44,30 @@ Test(budgets, use_the_whole_limit_within_each_capacity)
     }
 }
 
+Test(budgets, are_proportional_at_any_size)
+{
+    for (int round = 0; round < 5000; round++) {
+        size_t count = 1 + random_below(MAX_DEVICES);
+        uint64_t capacities[MAX_DEVICES], budgets[MAX_DEVICES];
+        uint64_t drawn = random_magnitude(64), limit = MAX(count, drawn);
+        uint128 total = 0, given = 0;
+        for (size_t i = 0; i < count; i++)
+            total += capacities[i] = random_magnitude(1 + (unsigned)round % 64);
+        assert_ok(divide_budgets(capacities, count, limit, budgets, &error));
+
+        uint128 room = total - count, shared = MIN(limit, total) - count;
+        bool passed_over = false;
+        for (size_t i = 0; i < count; given += budgets[i++]) {
+            uint128 due = 1 + (room ? shared * (capacities[i] - 1) / room : 0);
+            cr_assert(budgets[i] <= capacities[i], "round %d", round);
+            cr_assert(budgets[i] == due || (budgets[i] == due + 1 && !passed_over), "round %d",
+                      round);
+            passed_over |= budgets[i] == due && due < capacities[i];
+        }
+        cr_assert(given == MIN(limit, total), "round %d", round);
+    }
+}
+
 Test(weights, rates_within_a_tenth_are_equal)
 {
     uint32_t weights[3];
@@ -114,6 +138,39 @@ Test(partition, every_midpoint_lies_in_its_devices_part)
                           middle < 2 * cost * (left + weights[device]));
             }
         cr_assert_eq(seen, count);
+    }
+}
+
+Test(partition, is_contiguous_balanced_and_free_of_scale_at_any_size)
+{
+    enum { MOST = 300 };
+    for (int round = 0; round < 2000; round++) {
+        size_t devices = 1 + random_below(MAX_DEVICES), count = random_below(MOST), next = 0;
+        struct work_item items[MOST];
+        struct work_range scaled[MAX_DEVICES];
+        uint32_t weights[MAX_DEVICES], tripled[MAX_DEVICES];
+        uint128 cost = 0, weight = 0, largest = 0;
+        for (size_t i = 0; i < devices; i++) {
+            weight += weights[i] = (uint32_t)random_magnitude(1 + (unsigned)round % 28);
+            tripled[i] = 3 * weights[i];
+        }
+        for (size_t i = 0; i < count; i++) {
+            items[i] = (struct work_item){i, random_magnitude(1 + (unsigned)round % 64) - 1};
+            cost += MAX(items[i].bytes, 1);
+            largest = MAX(largest, MAX(items[i].bytes, 1));
+        }
+        assert_ok(partition(weights, devices, items, count, ranges, &error));
+        assert_ok(partition(tripled, devices, items, count, scaled, &error));
+        cr_assert_arr_eq(ranges, scaled, devices * sizeof(*ranges), "round %d", round);
+
+        for (size_t device = 0; device < devices; device++) {
+            uint128 share = 0, due = cost * weights[device];
+            cr_assert_eq(ranges[device].items, items + next, "round %d", round);
+            for (size_t end = next + ranges[device].count; next < end; next++)
+                share += MAX(items[next].bytes, 1) * weight;
+            cr_assert(MAX(share, due) - MIN(share, due) <= largest * weight, "round %d", round);
+        }
+        cr_assert_eq(next, count, "round %d", round);
     }
 }
 

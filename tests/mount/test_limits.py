@@ -1,0 +1,145 @@
+"""Each limit in docs/manifests.md: the most is taken, and one more is refused by name."""
+
+import contextlib
+import errno
+import json
+import os
+import struct
+
+import checkpoints as ck
+import pytest
+from checkpoints import MIB, tensor
+
+
+def refusal(mount, *lines):
+    job = mount.job()
+    with pytest.raises(OSError) as refused:
+        job.write(*lines, "run")
+    assert refused.value.errno == errno.EINVAL and job.state == "draft"
+    return job.error
+
+
+def with_text(path, header):
+    path.write_bytes(struct.pack("<Q", len(header)) + header)
+    return path
+
+
+def test_the_size_of_a_manifest(host, tmp_path):
+    job, line = host.job(), os.fsencode(ck.small(tmp_path / "m.safetensors")) + b"\n"
+    block = (b"#" * 1023 + b"\n") * 1024
+    with open(job / "manifest", "wb", buffering=0) as file:
+        file.write(line + block[len(line) :])
+        for _ in range(255):
+            file.write(block)
+        with pytest.raises(OSError) as refused:
+            file.write(b"\n")
+    assert refused.value.errno == errno.EFBIG and "limit of 256 MiB" in job.error
+    job.ctl("run")
+    assert list(job.done().tensors()) == ["w"]
+
+
+def test_the_length_of_a_line(host, tmp_path):
+    path = ck.small(tmp_path / "m.safetensors")
+    for end in ("", "\r"):
+        host.run(path, "only=w".ljust(16384, "*") + end).done()
+    assert "limit of 16384 bytes" in refusal(host, path, "only=w".ljust(16385, "*"))
+    assert "longer than 4095 bytes" in refusal(host, "/" * 4096)
+    host.run(str(path).rjust(4095, "/")).done()
+
+
+@pytest.mark.parametrize("line", ["only=w", "split=w:0"])
+def test_the_number_of_patterns(host, tmp_path, line):
+    path = ck.small(tmp_path / "m.safetensors")
+    host.run(path, "tp=2", *[line] * 1023, "split=w:0").done()
+    assert "line 1026: " in refusal(host, path, *[line] * 1025)
+    assert "the limit is 1024 patterns" in refusal(host, path, *[line] * 1025)
+
+
+def test_the_number_of_paths(host, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ck.write_sharded(tmp_path / "m", [{f"t{i}": tensor("U8", 1) for i in range(2000)}])
+    assert len(host.run(*["m"] * (1 << 20)).done().tensors()) == 2000
+    assert "bounded limit of 1048576" in refusal(host, *["m"] * ((1 << 20) + 1))
+
+
+def test_the_size_of_a_header(host, tmp_path):
+    path = with_text(tmp_path / "m.safetensors", b"{}".ljust(100_000_000))
+    assert host.run(path).done().tensors() == {}
+    with path.open("r+b") as file:
+        file.write(struct.pack("<Q", 100_000_001))
+        file.truncate(8 + 100_000_001)
+    assert "100000001 bytes is above the limit of 100000000" in host.run(path).failure()
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "size"),
+    [("m.index.json", "{}", 512 * MIB), ("sums", "sums={}", 256 * MIB)],
+)
+def test_the_size_of_an_index_and_of_a_sums_file(host, tmp_path, name, line, size):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(size + 1)
+    assert "larger than the limit" in host.run(line.format(tmp_path / name)).failure()
+
+
+def test_the_number_of_tensors(host, tmp_path):
+    def empty_tensors(name, count):
+        entry = b'"%s%%x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}' % name.encode()
+        header = b"{" + b",".join(entry % number for number in range(count)) + b"}"
+        return with_text(tmp_path / f"{name}.safetensors", header)
+
+    halves = [empty_tensors(name, 1 << 20) for name in "xy"]
+    job = host.run(*halves).done()
+    assert job.result["ranks"][0]["tensors"] == 1 << 21
+    job.path.rmdir()
+    extra = empty_tensors("z", 1)
+    assert host.run(*halves, extra).failure() == (
+        f"{extra}: the tensors are above the limit of 2097152"
+    )
+
+
+def test_a_tensors_name_and_dimensions(host, tmp_path):
+    path, most = tmp_path / "m.safetensors", {"n" * 65535: tensor("U8", *[1] * 32)}
+    assert host.run(ck.write(path, most)).done().tensors() == most
+    ck.write(path, {"n" * 65536: tensor("U8", 1)})
+    assert "name is above the limit of 65535 bytes" in host.run(path).failure()
+    ck.write(path, {"w": tensor("U8", *[1] * 33)})
+    assert "'w' has more than the limit of 32 dimensions" in host.run(path).failure()
+
+
+def test_nesting(host, tmp_path):
+    path, index = tmp_path / "m.safetensors", tmp_path / "m.index.json"
+
+    def nested(depth):
+        value = b"[" * depth + b"]" * depth
+        with_text(path, b'{"w":{"dtype":"U8","shape":[0],"data_offsets":[0,0],"x":%s}}' % value)
+        index.write_bytes(b'{"metadata":%s,"weight_map":{"w":"m.safetensors"}}' % value)
+
+    nested(32)
+    assert list(host.run(index).done().tensors()) == ["w"]
+    for depth in (33, 1_000_000):
+        nested(depth)
+        for source in (path, index):
+            reason = host.run(source).failure()
+            assert reason.startswith(str(source)) and "nested deeper than the limit of 32" in reason
+
+
+def test_the_size_of_a_route(host):
+    route, document = host.route("padded"), json.dumps(host.route().json("route.json"))
+    (route / "route.json").write_text(document.rjust(MIB))
+    assert route.state == "valid"
+    with contextlib.suppress(OSError):
+        (route / "route.json").write_text(document.rjust(MIB + 1))
+    assert "above the limit of 1 MiB" in route.error
+    route.path.rmdir()
+
+
+def test_the_number_of_jobs(start):
+    jobs = start("--host-adapters", "1") / "jobs"
+    for number in range(16384):
+        (jobs / str(number)).mkdir()
+    with pytest.raises(OSError) as refused:
+        (jobs / "more").mkdir()
+    assert refused.value.errno == errno.ENOSPC
+    (jobs / "0").rmdir()
+    (jobs / "more").mkdir()
+    assert len(os.listdir(jobs)) == 16384
