@@ -2,6 +2,14 @@ foreach name, source : {'cuda': 'cuda.c', 'nvidia-ml': 'nvml.c'}
   shared_library(name, source, 'scenario.c', soversion: '1', dependencies: core)
 endforeach
 
+# It runs before a sanitizer's runtime has started, so it is never instrumented.
+shared_library(
+  'faults', 'faults.c',
+  include_directories: top,
+  dependencies: [system, dependency('liburing').partial_dependency(compile_args: true)],
+  override_options: ['b_sanitize=none'],
+)
+
 umockdev = dependency('umockdev-1.0', required: false)
 if umockdev.found()
   executable('testbed', 'testbed.c', dependencies: umockdev)

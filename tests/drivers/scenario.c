@@ -1,5 +1,16 @@
 #include "tests/drivers/scenario.h"
 
+#include "tests/drivers/faults.h"
+
+static struct faults *faults;
+static const char *role;
+
+__attribute__((constructor)) static void start(int argc, char **argv)
+{
+    role = role_in(argc, argv);
+    faults = faults_open();
+}
+
 char *scenario_path(const char *name)
 {
     return format("%s/%s", getenv("FAKE_GPUS"), name);
@@ -15,6 +26,10 @@ char *scenario_read(const char *name)
 
 bool scenario_lists(const char *name, const char *line)
 {
+    /* Every call of the driver asks once whether "FUNCTION *" is to fail. */
+    if (equal(name, "fail") && starts_with(line, "cu") && ends_with(line, " *") &&
+        fault_is_due(faults, role, FAULT_DRIVER_CALL, line))
+        return true;
     AUTO_FREE char *text = scenario_read(name);
     AUTO_FREE char *all = format("\n%s\n", text), *wanted = format("\n%s\n", line);
     return strstr(all, wanted) != NULL;

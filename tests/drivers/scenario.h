@@ -4,6 +4,7 @@
  *   fail     lines of "FUNCTION NUMBER", or "FUNCTION *": those calls fail
  *   hold     while it lists a GPU's number, kernels on that GPU do not end
  *   xid      "NUMBER XID": NVML reports it once, and removes the file
+ * faults.h can also fail the Nth call of any function.
  * A process that has initialised CUDA holds node-NUMBER open for each GPU that it sees. */
 #pragma once
 

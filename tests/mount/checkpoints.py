@@ -89,6 +89,10 @@ def flip_last_byte(path):
     path.write_bytes(data)
 
 
+def cached_bytes(path):
+    return int(subprocess.check_output(["fincore", "-nbo", "RES", path]))
+
+
 def sums(tool, *paths, cwd=None):
     """What b3sum or sha256sum prints."""
     batches = (paths[at : at + 500] for at in range(0, len(paths), 500))

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import subprocess
 
 import checkpoints as ck
 import pytest
@@ -72,20 +71,16 @@ def test_a_tensor_above_4_gib(real_mount, tmp_path):
     assert (job / "sums").read_bytes() == ck.sums("b3sum", path)
 
 
-def cached_bytes(path):
-    return int(subprocess.check_output(["fincore", "-nbo", "RES", path]))
-
-
 def test_cold_data_is_read_around_the_page_cache(mount, tmp_path):
     tensors = {"w": tensor("U8", 24 * MIB + 123)}
     path = ck.write(tmp_path / "m.safetensors", tensors)
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 8 * MIB, 0, os.POSIX_FADV_DONTNEED)
-    if cached_bytes(path) > 10 * MIB:
+    if ck.cached_bytes(path) > 10 * MIB:
         pytest.skip("this filesystem keeps everything in memory")
     assert mount.run(path).done().tensors() == tensors
-    assert cached_bytes(path) <= 10 * MIB
+    assert ck.cached_bytes(path) <= 10 * MIB
 
 
 @pytest.mark.parametrize("size", [100, 9 * MIB])
