@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import importlib
 import os
+import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _frameworks, _jobs, _protocol
 from ._errors import JobFailed, ShardfsError
 from ._jobs import StrPath, submit, wait
+
+if TYPE_CHECKING:
+    from . import hf as hf
+else:
+
+    def __getattr__(name: str) -> Any:
+        """shardfs.hf imports transformers, which takes seconds and may not be installed."""
+        if name == "hf":
+            return importlib.import_module(".hf", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = ["JobFailed", "ShardfsError", "attach", "load", "submit", "wait"]
 
@@ -37,13 +50,17 @@ def load(
     rank: int = 0,
     framework: str = "pt",
     timeout: float | None = None,
+    progress: bool | None = None,
     **options: object,
 ) -> dict[str, Any]:
     """Submit a load, wait for it and attach. If the job is there already, only attach.
 
     Each option becomes a line of the manifest, or with a list, a line for each item.
+    `progress` draws a bar on stderr; by default, if that is a terminal.
     """
     _frameworks.converter(framework)
     job_dir = _jobs.submit(mount, name, paths, **options)
-    wait(job_dir, timeout)
+    if progress is None:
+        progress = sys.stderr is not None and sys.stderr.isatty()
+    wait(job_dir, timeout, progress=progress)
     return attach(job_dir, rank, framework)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from . import _progress
 from ._errors import JobFailed, ShardfsError
 
 StrPath = str | os.PathLike[str]
@@ -55,20 +56,21 @@ def submit(
     return job
 
 
-def wait(job_dir: StrPath, timeout: float | None = None) -> str:
+def wait(job_dir: StrPath, timeout: float | None = None, *, progress: bool = False) -> str:
     """Wait for a job to end, and return its summary. Raise JobFailed if it fails.
 
-    With `timeout`, the job need not exist or have been started yet.
+    With `timeout`, the job need not exist or have been started yet. `progress` draws a bar on
+    stderr.
     """
     job = Path(job_dir)
     deadline = None if timeout is None else time.monotonic() + timeout
     while True:
         left = None if deadline is None else max(deadline - time.monotonic(), 0)
         try:
+            if progress:
+                _progress.draw(job.name, _follow(job / "progress", deadline))
             with open(job / "wait", "rb", buffering=0) as stream:
-                poller = select.poll()
-                poller.register(stream, select.POLLIN)
-                if poller.poll(None if left is None else min(left * 1000, 2**31 - 1)):
+                if _is_readable(stream.fileno(), deadline):
                     return _outcome(job, stream.fileno())
         except FileNotFoundError:
             if left is None:
@@ -79,6 +81,20 @@ def wait(job_dir: StrPath, timeout: float | None = None) -> str:
         if left == 0:
             raise TimeoutError(errno.ETIMEDOUT, f"{job} was not done within {timeout} s")
         time.sleep(0.01)
+
+
+def _is_readable(fd: int, deadline: float | None) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    if deadline is None:
+        return bool(poller.poll())
+    return bool(poller.poll(min(max(deadline - time.monotonic(), 0) * 1000, 2**31 - 1)))
+
+
+def _follow(path: Path, deadline: float | None) -> Iterator[str]:
+    with open(path, "rb", buffering=0) as stream:
+        while _is_readable(stream.fileno(), deadline) and (text := stream.read(1 << 17)):
+            yield from text.decode().splitlines()
 
 
 def _outcome(job: Path, fd: int) -> str:

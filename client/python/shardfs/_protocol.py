@@ -38,7 +38,7 @@ class HostMemory(mmap.mmap):
             self.lease.close()
 
 
-def _explain_absence(job_dir: str) -> ShardfsError:
+def explain_absence(job_dir: str) -> ShardfsError:
     try:
         with open(f"{job_dir}/state") as state_file, open(f"{job_dir}/error") as error_file:
             state, reason = state_file.read().strip(), error_file.read().strip()
@@ -57,7 +57,7 @@ def _connect(job_dir: str, lease: socket.socket) -> None:
     try:
         lease.connect(f"/proc/self/fd/{directory}/attach")
     except (FileNotFoundError, ConnectionRefusedError):
-        raise _explain_absence(job_dir) from None
+        raise explain_absence(job_dir) from None
     except PermissionError:
         message = "attaching needs write permission on the job's socket"
         raise PermissionError(errno.EACCES, message, f"{job_dir}/attach") from None

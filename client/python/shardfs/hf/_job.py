@@ -1,0 +1,53 @@
+"""A finished job, as a mesh of ranks to attach to."""
+
+from __future__ import annotations
+
+import errno
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import attach
+from .._errors import ShardfsError
+from .._protocol import explain_absence
+
+# The tensors of each pipeline stage, first to last.
+Stages = list[dict[str, torch.Tensor]]
+
+
+class Job:
+    def __init__(self, path: Path) -> None:
+        self.path, self.files = path, path.absolute() / "files"
+        if not (path / "attach").exists():
+            raise explain_absence(str(path))
+        self._ranks = json.loads((path / "result.json").read_bytes())["ranks"]
+        self._manifest = (path / "manifest").read_text("utf-8-sig", "replace")
+        # Across machines, result.json lists only some of a group.
+        self.tp = max([*map(int, self.option("tp")), *(rank["tp"] + 1 for rank in self._ranks)])
+
+    def option(self, name: str) -> list[str]:
+        return re.findall(rf"(?im)^[ \t]*{name}[ \t]*=[ \t]*(.*?)\s*$", self._manifest)
+
+    def attach(self, tp_index: int, replica: int | None) -> Stages:
+        if replica is None:
+            replica = self._ranks[0]["replica"]
+        ranks = [r["rank"] for r in self._ranks if (r["tp"], r["replica"]) == (tp_index, replica)]
+        if not ranks:
+            raise ShardfsError(
+                errno.ENOENT,
+                f"{self.path} has no rank with replica {replica} and tp {tp_index} on this machine",
+            )
+        return [attach(self.path, rank) for rank in ranks]
+
+
+def merged(stages: Stages) -> dict[str, torch.Tensor]:
+    """A tensor that both ends hold comes from the first."""
+    return {name: tensor for stage in reversed(stages) for name, tensor in stage.items()}
+
+
+def local_part(parameter: Any) -> Any:
+    """What this process holds of a parameter that may be a DTensor."""
+    return parameter.to_local() if hasattr(parameter, "to_local") else parameter
