@@ -12,6 +12,8 @@
 
 #include "client/internal.h"
 
+#define MAX_TRIES 5
+
 static _Thread_local char last_error[1280];
 
 int client_fail(int errnum, const char *pattern, ...)
@@ -62,13 +64,34 @@ static int ask(int socket, unsigned number, struct attach_reply *reply, int fds[
     ssize_t got = TEMP_FAILURE_RETRY(send(socket, &request, sizeof(request), MSG_NOSIGNAL));
     if (got > 0)
         got = TEMP_FAILURE_RETRY(recvmsg(socket, &packet, MSG_CMSG_CLOEXEC | MSG_WAITALL));
-    if (got > 0 && CMSG_FIRSTHDR(&packet))
+    if (got <= 0)
+        return client_fail(ECONNRESET, "the mount closed the connection without an answer");
+    if (CMSG_FIRSTHDR(&packet) && rights.header.cmsg_level == SOL_SOCKET &&
+        rights.header.cmsg_type == SCM_RIGHTS)
         memcpy(fds, rights.space + CMSG_LEN(0), rights.header.cmsg_len - CMSG_LEN(0));
     if (got != sizeof(*reply) || reply->magic != ATTACH_MAGIC)
-        return client_fail(EPROTO, "the mount closed the connection without an answer");
-    if (reply->errnum)
+        return client_fail(EPROTO, "the socket's answer is not that of a shardfs mount");
+    if (reply->errnum > 0)
         return client_fail(reply->errnum, "%.*s", (int)sizeof(reply->message), reply->message);
+    if (reply->version != ATTACH_VERSION)
+        return client_fail(EPROTO, "the mount speaks attach protocol %u, and this client %u",
+                           reply->version, ATTACH_VERSION);
     return fds[1] < 0 ? client_fail(EMFILE, "no descriptor is free for the rank's memory") : 0;
+}
+
+/* A server that restarts drops the connections that it has not answered, but its socket stays. */
+static int request_rank(struct shardfs_rank *rank, const char *job, unsigned number,
+                        struct attach_reply *reply, int fds[2])
+{
+    for (int tries = 1;; tries++) {
+        int result = connect_to(rank, job);
+        if (result == 0)
+            result = ask(rank->socket, number, reply, fds);
+        if (result != -ECONNRESET || reply->magic || tries == MAX_TRIES)
+            return result;
+        close(rank->socket);
+        rank->socket = -1;
+    }
 }
 
 static int map_private(int fd, size_t size, int protection, char **into)
@@ -82,15 +105,6 @@ static int map_private(int fd, size_t size, int protection, char **into)
     return 0;
 }
 
-static int compare_names(const void *left, const void *right)
-{
-    const struct shardfs_tensor *a = *(const struct shardfs_tensor *const *)left;
-    const struct shardfs_tensor *b = *(const struct shardfs_tensor *const *)right;
-    if (a->name_length != b->name_length)
-        return a->name_length < b->name_length ? -1 : 1;
-    return memcmp(a->name, b->name, a->name_length);
-}
-
 static int read_table(struct shardfs_rank *rank, const struct attach_reply *reply, int fd)
 {
     struct stat status;
@@ -98,25 +112,7 @@ static int read_table(struct shardfs_rank *rank, const struct attach_reply *repl
         return client_fail(errno, "cannot read the tensor table: %s", strerror(errno));
     rank->table_size = (size_t)status.st_size;
     int result = map_private(fd, rank->table_size, PROT_READ, &rank->table);
-    if (result < 0)
-        return result;
-    rank->tensors = calloc(reply->tensor_count + 1, sizeof(*rank->tensors));
-    rank->by_name = calloc(reply->tensor_count + 1, sizeof(void *));
-    if (!rank->tensors || !rank->by_name)
-        return client_fail(ENOMEM, "out of memory");
-
-    const struct attach_tensor *rows = (const void *)rank->table;
-    const int64_t *extents = (const void *)(rows + reply->tensor_count);
-    const char *names = (const char *)(extents + reply->extent_count);
-    for (; rank->count < reply->tensor_count; rank->count++) {
-        const struct attach_tensor *row = &rows[rank->count];
-        rank->tensors[rank->count] = (struct shardfs_tensor){
-            names + row->name, row->name_length,           row->dtype, extents + row->shape,
-            row->dims,         rank->memory + row->offset, row->bytes};
-        rank->by_name[rank->count] = &rank->tensors[rank->count];
-    }
-    qsort(rank->by_name, rank->count, sizeof(void *), compare_names);
-    return 0;
+    return result < 0 ? result : table_read(rank, reply);
 }
 
 EXPORT int shardfs_attach(const char *job_directory, unsigned number,
@@ -128,9 +124,7 @@ EXPORT int shardfs_attach(const char *job_directory, unsigned number,
     *rank = (struct shardfs_rank){.references = 1, .socket = -1, .ordinal = -1};
     struct attach_reply reply = {0};
     int fds[2] = {-1, -1};
-    int result = connect_to(rank, job_directory);
-    if (result == 0)
-        result = ask(rank->socket, number, &reply, fds);
+    int result = request_rank(rank, job_directory, number, &reply, fds);
     rank->size = reply.size;
     if (result == 0)
         result = reply.kind == ATTACH_CUDA
@@ -177,12 +171,4 @@ EXPORT size_t shardfs_count(const struct shardfs_rank *rank)
 EXPORT const struct shardfs_tensor *shardfs_at(const struct shardfs_rank *rank, size_t index)
 {
     return index < rank->count ? &rank->tensors[index] : NULL;
-}
-
-EXPORT const struct shardfs_tensor *shardfs_find(const struct shardfs_rank *rank, const char *name)
-{
-    const struct shardfs_tensor *wanted = &(struct shardfs_tensor){name, strlen(name)};
-    const struct shardfs_tensor **found =
-        bsearch(&wanted, rank->by_name, rank->count, sizeof(void *), compare_names);
-    return found ? *found : NULL;
 }

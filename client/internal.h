@@ -26,5 +26,8 @@ struct shardfs_rank {
 /* Records the thread's message, and returns -errnum. */
 int client_fail(int errnum, const char *pattern, ...) __attribute__((format(printf, 2, 3)));
 
+/* Checks rank->table against the reply and the rank's size, and lists its tensors. */
+int table_read(struct shardfs_rank *rank, const struct attach_reply *reply);
+
 int gpu_map(struct shardfs_rank *rank, const uint8_t uuid[16], int fd);
 void gpu_unmap(struct shardfs_rank *rank);

@@ -1,5 +1,6 @@
+client_sources = files('attach.c', 'dlpack.c', 'gpu.c', 'table.c')
 libshardfs = library(
-  'shardfs', 'attach.c', 'dlpack.c', 'gpu.c',
+  'shardfs', client_sources,
   include_directories: top,
   dependencies: system,
   gnu_symbol_visibility: 'hidden',

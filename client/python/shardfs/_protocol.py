@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import mmap
 import os
@@ -15,6 +16,7 @@ from ._errors import JobFailed, ShardfsError
 _MAGIC = 0x53464853
 _VERSION = 1
 _KIND_CUDA = 1
+_MAX_TRIES = 5
 _REQUEST = struct.Struct("<IIII")
 _REPLY = struct.Struct("<IIiIQQQ16s968s")
 _ROW = struct.Struct("<QQQQII16s")
@@ -65,6 +67,21 @@ def _connect(job_dir: str, lease: socket.socket) -> None:
         os.close(directory)
 
 
+def _ask(job_dir: str, number: int) -> tuple[socket.socket, bytes, list[int]]:
+    """A server that restarts drops connections that it has not answered, but its socket stays."""
+    for _ in range(_MAX_TRIES):
+        with contextlib.ExitStack() as stack:
+            lease = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+            stack.enter_context(contextlib.suppress(ConnectionResetError, BrokenPipeError))
+            _connect(job_dir, lease)
+            lease.sendall(_REQUEST.pack(_MAGIC, _VERSION, number, 0))
+            reply, fds, _, _ = socket.recv_fds(lease, _REPLY.size, 2)
+            if reply:
+                stack.pop_all()
+                return lease, reply, fds
+    raise ShardfsError(errno.ECONNRESET, "the mount closed the connection without an answer")
+
+
 def _read_table(fd: int, count: int, extent_count: int) -> list[Tensor]:
     with mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped:
         table = mapped[:]
@@ -92,12 +109,8 @@ class Rank:
     def __init__(self, job_dir: str, number: int) -> None:
         if not 0 <= number < 2**32:
             raise ValueError(f"there is no rank {number}")
-        lease = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        fds: list[int] = []
+        lease, reply, fds = _ask(job_dir, number)
         try:
-            _connect(job_dir, lease)
-            lease.sendall(_REQUEST.pack(_MAGIC, _VERSION, number, 0))
-            reply, fds, _, _ = socket.recv_fds(lease, _REPLY.size, 2)
             self._accept(reply, fds, lease)
         except BaseException:
             lease.close()
@@ -107,12 +120,15 @@ class Rank:
                 os.close(fd)
 
     def _accept(self, reply: bytes, fds: list[int], lease: socket.socket) -> None:
-        if len(reply) != _REPLY.size:
-            raise ShardfsError(errno.EPROTO, "the mount closed the connection without an answer")
-        _, _, errnum, kind, size, count, extent_count, uuid, message = _REPLY.unpack(reply)
+        if len(reply) != _REPLY.size or _REPLY.unpack(reply)[0] != _MAGIC:
+            raise ShardfsError(errno.EPROTO, "the socket's answer is not that of a shardfs mount")
+        _, version, errnum, kind, size, count, extent_count, uuid, message = _REPLY.unpack(reply)
         if errnum:
             text = message.split(b"\0")[0].decode(errors="replace")
             raise (JobFailed if errnum == errno.EIO else ShardfsError)(errnum, text)
+        if version != _VERSION:
+            text = f"the mount speaks attach protocol {version}, and this client {_VERSION}"
+            raise ShardfsError(errno.EPROTO, text)
         if len(fds) != 2:
             raise ShardfsError(errno.EMFILE, "no descriptor is free for the rank's memory")
         self.tensors = _read_table(fds[0], count, extent_count)
