@@ -5,6 +5,7 @@
 #include "core/base/text.h"
 #include "core/service/rescan.h"
 #include "core/service/routes.h"
+#include "fs/server.h"
 
 #define MOUNT ITEM_KINDS
 
@@ -13,11 +14,16 @@ struct script {
     enum item_kind kind;
     uint32_t serial;
     struct writer writer;
+    struct request *request; /* its progress is where the line that waits starts, plus one */
     char *text, *rest;
+    bool resumes; /* the line in hand was begun by the last server */
     /* Of the line in hand. */
     struct item *item;
     char *arguments;
 };
+
+static struct error mount_error;
+static struct record mount_error_record;
 
 static int settle(struct script *script)
 {
@@ -29,6 +35,14 @@ static int do_rescan(struct script *script, struct error *error)
 {
     (void)error;
     rescan_now();
+    return settle(script);
+}
+
+static int do_restart(struct script *script, struct error *error)
+{
+    if (!script->resumes)
+        return server_restart(error) < 0 ? error->code : PENDING;
+    TRY(server_restart_outcome(error));
     return settle(script);
 }
 
@@ -61,6 +75,8 @@ static int do_run(struct script *script, struct error *error)
 
 static int do_cancel(struct script *script, struct error *error)
 {
+    if (script->resumes) /* the run ended with that server */
+        return 0;
     return job_cancel(as_job(script->item), &script->step, error);
 }
 
@@ -76,6 +92,7 @@ static const struct command {
     const char *arguments;
 } commands[] = {
     {MOUNT, "rescan", do_rescan},
+    {MOUNT, "restart", do_restart},
     {ITEM_ADAPTER, "drain", do_drain},
     {ITEM_ADAPTER, "offline", do_offline},
     {ITEM_ADAPTER, "online", do_online},
@@ -115,6 +132,16 @@ static int run_line(struct script *script, char *line, struct error *error)
                 buffer_text(&known));
 }
 
+static void set_mount_error(const struct error *error)
+{
+    mount_error = *error;
+    if (error->code)
+        log_line("ctl: %s", error->text);
+    else
+        error_clear(&mount_error);
+    record_touch(&mount_error_record);
+}
+
 static void advance(struct completion *step, const struct error *failure)
 {
     struct script *script = CONTAINER(step, struct script, step);
@@ -122,6 +149,10 @@ static void advance(struct completion *step, const struct error *failure)
     script->item = script->kind == MOUNT ? NULL : item_numbered(script->kind, script->serial);
     for (char *line; !error.code && (script->item || script->kind == MOUNT) &&
                      (line = strsep(&script->rest, "\n"));) {
+        uint64_t progress = (uint64_t)(line - script->text) + 1;
+        script->resumes = progress == script->request->progress;
+        script->request->progress = progress;
+        record_touch(&script->request->record);
         line = trim((char *)skip_byte_order_mark(line));
         int result = *line ? run_line(script, line, &error) : 0;
         if (result == PENDING)
@@ -130,19 +161,37 @@ static void advance(struct completion *step, const struct error *failure)
     }
     if (script->item)
         item_answer(script->item, error.code, &error);
-    else if (error.code)
-        log_line("ctl: %s", error.text);
+    else if (script->kind == MOUNT)
+        set_mount_error(&error);
     script->asker->done(script->asker, error.code ? &error : NULL);
     free(script->text);
     free(script);
 }
 
 void commands_run(struct item *item, const char *text, size_t size, struct writer writer,
-                  struct completion *completion)
+                  struct request *request, struct completion *completion)
 {
     struct script *script = NEW(struct script, 1);
     *script = (struct script){
-        {advance}, completion, item ? item->kind : MOUNT, item ? item->serial : 0, writer};
-    script->text = script->rest = duplicate(text, size);
+        {advance}, completion, item ? item->kind : MOUNT, item ? item->serial : 0, writer, request};
+    script->text = duplicate(text, size);
+    script->rest = script->text + (request->progress ? request->progress - 1 : 0);
     advance(&script->step, NULL);
+}
+
+const char *commands_mount_error(void)
+{
+    return mount_error.text;
+}
+
+static void describe_mount_error(struct record *record, struct fields *fields)
+{
+    (void)record;
+    keep_error(fields, &mount_error);
+}
+
+void commands_restore(void)
+{
+    static const struct record_type type = {RECORD_MOUNT_ERROR, describe_mount_error};
+    record_restore_or_keep(&mount_error_record, &type);
 }

@@ -2,10 +2,16 @@
 #pragma once
 
 #include "core/service/jobs.h"
+#include "fs/channel.h"
 
 void commands_list(const struct item *item, struct buffer *out);
 
 /* Runs the lines of one write in order, up to the first that fails, and records the result in the
- * item's `error`. It completes at once or later. */
+ * item's `error`. It completes at once or later. A request that the last server had begun goes on
+ * from the line that it had come to. */
 void commands_run(struct item *item, const char *text, size_t size, struct writer writer,
-                  struct completion *completion);
+                  struct request *request, struct completion *completion);
+
+/* Why the last write to the mount's own ctl was refused, or "". */
+const char *commands_mount_error(void);
+void commands_restore(void);

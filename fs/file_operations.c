@@ -54,8 +54,7 @@ static void open_now(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *i
     info->direct_io = 1;
     info->nonseekable = is_stream(behaviour);
     info->noflush = !writes || behaviour == CONTROL;
-    if (fuse_reply_open(request, info) < 0)
-        close_handle(handle);
+    fuse_reply_open(request, info);
 }
 
 static void open_later(struct completion *completion, const struct error *error)
@@ -110,13 +109,14 @@ static int write_route(struct handle *handle, struct item *item, const char *dat
     if (text->size + size > MAX_ROUTE_BYTES)
         return FAIL(error, EFBIG, "the route is above the limit of 1 MiB");
     buffer_add(text, data, size);
+    record_touch(&handle->record);
     const char *start = skip_byte_order_mark(buffer_text(text));
     struct scanner scanner = scanner_over(start, text->size - (size_t)(start - buffer_text(text)));
     /* A token that the write cut short stops the scanner a few bytes before the end. */
     if (!scan_skip(&scanner) && scanner.end - scanner.at < 6 && !strchr(scanner.at, '\n'))
         return PENDING;
     int result = route_import(as_route(item), text, error);
-    buffer_cut(text, 0);
+    record_cut_text(&handle->record, HANDLE_WRITTEN, text, 0);
     return result;
 }
 
@@ -147,7 +147,7 @@ void file_write(fuse_req_t request, fuse_ino_t id, const char *data, size_t size
     if (!node_from_id(id, &node)) {
         fuse_reply_err(request, ENOENT);
     } else if (handle->behaviour == CONTROL) {
-        commands_run(node.item, data, size, writer_of(request),
+        commands_run(node.item, data, size, writer_of(request), channel_request(),
                      defer((struct deferred){{commands_done}, request, .size = size}));
     } else {
         int result = handle->draft ? job_write(as_job(node.item), handle->draft, data, size,
@@ -157,6 +157,7 @@ void file_write(fuse_req_t request, fuse_ino_t id, const char *data, size_t size
         if (result < 0 || (result != PENDING && !handle->refused))
             item_answer(node.item, result, &error);
         handle->refused |= result < 0;
+        record_touch(&handle->record);
         reply_to_write(request, size, result == -ENODEV ? -EINVAL : result);
     }
 }
@@ -192,11 +193,10 @@ void file_poll(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info,
 {
     (void)id;
     struct handle *handle = handle_numbered(info->fh);
-    if (is_stream(handle->behaviour)) {
-        fuse_reply_poll(request, stream_poll(handle, poll) ? POLLIN | POLLRDNORM : 0);
-        return;
-    }
+    unsigned ready = POLLIN | POLLRDNORM | POLLOUT | POLLWRNORM;
+    if (is_stream(handle->behaviour))
+        ready = stream_poll(handle, poll != NULL) ? POLLIN | POLLRDNORM : 0;
     if (poll)
         fuse_pollhandle_destroy(poll);
-    fuse_reply_poll(request, POLLIN | POLLRDNORM | POLLOUT | POLLWRNORM);
+    fuse_reply_poll(request, ready);
 }

@@ -1,8 +1,59 @@
 #include "fs/handles.h"
 
+#include "core/service/result_record.h"
+
 /* A handle's number is its place here plus one. */
 static VECTOR(struct handle *) table;
 static VECTOR(uint64_t) vacant;
+
+static void describe(struct record *record, struct fields *fields)
+{
+    struct handle *handle = CONTAINER(record, struct handle, record);
+    KEEP(fields, handle->number);
+    KEEP(fields, handle->node);
+    KEEP(fields, handle->status);
+    KEEP(fields, handle->size);
+    keep_text(fields, &handle->text);
+    keep_text(fields, &handle->written);
+    keep_result(fields, &handle->source.result);
+    KEEP(fields, handle->source.rank);
+    KEEP(fields, handle->source.tensor);
+    keep_draft(fields, &handle->draft);
+    KEEP(fields, handle->refused);
+    KEEP(fields, handle->ended);
+    KEEP(fields, handle->end_errnum);
+    KEEP(fields, handle->reader);
+    KEEP(fields, handle->is_polled);
+    KEEP(fields, handle->pollers);
+}
+
+static const struct record_type handle_type = {RECORD_HANDLE, describe};
+
+void handles_restore(void)
+{
+    while (records_remain(&handle_type)) {
+        struct handle *handle = NEW(struct handle, 1);
+        record_restore(&handle->record, &handle_type);
+        struct node node = node_unpack(handle->node);
+        if (!node.type)
+            records_give_up("a file is open that this program's tree does not have");
+        handle->behaviour = node.type->behaviour;
+        handle->data = node.type->borrow
+                           ? node.type->borrow(handle->source.result, node.index, &handle->size)
+                           : buffer_text(&handle->text);
+        while (table.count < handle->number)
+            PUSH(table, NULL);
+        table.at[handle->number - 1] = handle;
+    }
+    for (size_t number = table.count; number > 0; number--)
+        if (!table.at[number - 1])
+            PUSH(vacant, number);
+}
+
+uint64_t handle_limit(void)
+{
+    return table.count + 1;
+}
 
 struct handle *handle_new(const struct node *node)
 {
@@ -16,6 +67,7 @@ struct handle *handle_new(const struct node *node)
     }
     handle->number = vacant.at[--vacant.count];
     table.at[handle->number - 1] = handle;
+    record_keep(&handle->record, &handle_type);
     return handle;
 }
 
@@ -28,6 +80,7 @@ void handle_free(struct handle *handle)
 {
     table.at[handle->number - 1] = NULL;
     PUSH(vacant, handle->number);
+    record_forget(&handle->record);
     buffer_free(&handle->text);
     buffer_free(&handle->written);
     result_release(&handle->source.result);
@@ -42,8 +95,9 @@ void handle_take_snapshot(struct handle *handle, const struct node *node)
         handle->size = rank_source_size(handle->source);
         result_hold(handle->source.result);
     } else if (node->type->borrow) {
-        handle->data = node->type->borrow(node, &handle->size);
         handle->source.result = result_hold(as_job(node->item)->result);
+        handle->data = node->type->borrow(handle->source.result, node->index, &handle->size);
+        record_touch(&handle->source.result->record);
     } else {
         node->type->show(node, &handle->text);
         handle->data = buffer_text(&handle->text);

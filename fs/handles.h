@@ -29,9 +29,14 @@ struct handle {
     int end_errnum;
     uid_t reader;
     VECTOR(struct parked_read) parked;
-    struct fuse_pollhandle *poll;
+    bool is_polled;
+    uint64_t pollers;
     struct timer tick;
+
+    struct record record;
 };
+
+enum { HANDLE_TEXT, HANDLE_WRITTEN }; /* the texts of its record */
 
 struct handle *handle_new(const struct node *node);
 struct handle *handle_numbered(uint64_t number);
@@ -39,3 +44,7 @@ void handle_free(struct handle *handle);
 void handle_take_snapshot(struct handle *handle, const struct node *node);
 /* For a node that has gone but is still open: what it was. */
 bool handle_stat(uint64_t node, struct stat *status);
+
+void handles_restore(void);
+/* One more than the highest number that is in use, or more. */
+uint64_t handle_limit(void);

@@ -6,15 +6,14 @@
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
-#include "core/base/child.h"
 #include "core/base/files.h"
 #include "core/base/loop.h"
 #include "fs/mount.h"
+#include "fs/succession.h"
 
 #define LAST_WAIT (10 * SECOND)
 
 static struct mount mount;
-static struct child *server;
 static int starter = -1; /* a pipe to the process that the user is waiting for */
 static struct error failure;
 static sigset_t handled;
@@ -62,18 +61,16 @@ static int go_to_background(struct error *error)
     return 0;
 }
 
-static void on_server(void *owner, struct message *message)
+static void on_ready(void)
 {
-    (void)owner;
-    if (message && message->header.type == SERVER_READY) {
-        log_line("serving %s", mount.path);
-        tell_starter();
-        return;
-    }
-    if (message)
-        failure = *(struct error *)message->data;
-    else if (mount_stands(&mount))
-        error_set(&failure, -EIO, "the server died, so the mount ends");
+    log_line("serving %s", mount.path);
+    tell_starter();
+}
+
+static void on_over(const struct error *error)
+{
+    if (error && mount_stands(&mount))
+        failure = *error;
     loop_quit(0);
 }
 
@@ -92,15 +89,10 @@ static void on_signal(struct watch *watch, uint32_t events)
     struct signalfd_siginfo info;
     if (read(watch->fd, &info, sizeof(info)) != sizeof(info))
         return;
-    if (info.ssi_signo != SIGCHLD) {
+    if (info.ssi_signo == SIGCHLD)
+        succession_reap();
+    else
         loop_quit(0);
-        return;
-    }
-    /* Orphans come here. The server itself is left for child_stop(). */
-    for (siginfo_t dead = {0}; waitid(P_ALL, 0, &dead, WEXITED | WNOHANG | WNOWAIT) == 0 &&
-                               dead.si_pid && dead.si_pid != child_pid(server);
-         dead.si_pid = 0)
-        waitpid(dead.si_pid, NULL, 0);
 }
 
 static int serve(struct options *options, struct error *error)
@@ -116,10 +108,10 @@ static int serve(struct options *options, struct error *error)
     loop_watch(&mounts, EPOLLPRI);
     loop_watch(&signals, EPOLLIN);
 
-    TRY(child_start(&server, "server", NULL, on_server, NULL, error));
-    int fuse = fuse_session_fd(mount.session);
-    options->server.settings.device = mount.device;
-    child_send(server, &(struct letter){0, 0, &options->server, sizeof(options->server), &fuse, 1});
+    options->settings.device = mount.device;
+    options->settings.mounted = unix_time();
+    TRY(succession_start(&options->settings, fuse_session_fd(mount.session),
+                         &(struct succession_handlers){on_ready, on_over}, error));
     return loop_run();
 }
 
@@ -143,9 +135,10 @@ int keeper_run(struct options *options)
         sigaddset(&handled, signals[i]);
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &handled, NULL);
+    wait_when_short_of_memory();
     if (mount_make(&mount, options, &failure) == 0) {
         serve(options, &failure);
-        child_stop(&server);
+        succession_stop();
         mount_remove(&mount);
         outlive_everyone();
     }

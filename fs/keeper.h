@@ -1,5 +1,5 @@
-/* The keeper: the first process. It makes the mount, starts the server, and ends everything when
- * the mount goes or a signal comes. It never touches the mount. */
+/* The keeper: the first process. It makes the mount, keeps a server running, and ends everything
+ * when the mount goes or a signal comes. It never touches the mount. */
 #pragma once
 
 #include "fs/options.h"

@@ -9,6 +9,7 @@
 #include "core/service/door.h"
 #include "core/worker/protocol.h"
 #include "fs/keeper.h"
+#include "fs/server.h"
 
 static const struct role {
     const char *name;

@@ -48,7 +48,7 @@ static bool find(struct mount *wanted)
 int mount_make(struct mount *mount, struct options *options, struct error *error)
 {
     static const struct fuse_lowlevel_ops none;
-    *mount = (struct mount){.path = options->server.settings.mountpoint};
+    *mount = (struct mount){.path = options->settings.mountpoint};
     struct stat status = {0};
     if (stat(mount->path, &status) < 0 && errno == ENOTCONN)
         return FAIL(error, errno, "%s is a dead mount; run fusermount3 -u %s", mount->path,

@@ -56,7 +56,7 @@ SHOW(show_state)
 }
 SHOW(show_error)
 {
-    line(out, item_error(node->item));
+    line(out, node->item ? item_error(node->item) : commands_mount_error());
 }
 SHOW(show_route)
 {
@@ -230,20 +230,22 @@ static const char *lend(const struct buffer *buffer, size_t *size)
     return buffer_text(buffer);
 }
 
-static const char *lend_json(const struct node *node, size_t *size)
+static const char *lend_json(struct result *result, uint32_t index, size_t *size)
 {
-    return lend(result_json(job(node)->result), size);
+    (void)index;
+    return lend(result_json(result), size);
 }
-static const char *lend_sums(const struct node *node, size_t *size)
+static const char *lend_sums(struct result *result, uint32_t index, size_t *size)
 {
-    return lend(result_sums(job(node)->result), size);
+    (void)index;
+    return lend(result_sums(result), size);
 }
 
-static const char *lend_companion(const struct node *node, size_t *size)
+static const char *lend_companion(struct result *result, uint32_t index, size_t *size)
 {
-    const struct companion *file = &companions(node)->files[node->index];
-    *size = file->size;
-    return (const char *)companions(node) + file->offset;
+    const struct companions *pack = result->companions.data;
+    *size = pack->files[index].size;
+    return (const char *)pack + pack->files[index].offset;
 }
 
 static bool nth_companion(const struct node *parent, size_t n, struct node *child, char *name)
@@ -352,5 +354,6 @@ const struct node_type node_types[] = {
     {RANK, "model.safetensors", S_IFREG, NULL, has_rank, RESIDENT},
     {TENSORS, NULL, S_IFREG, NULL, has_tensor, RESIDENT, .instance = nth_tensor,
      .find = find_tensor},
+    {ROOT, "error", S_IFREG, show_error},
 };
 const size_t node_type_count = COUNT(node_types);

@@ -20,6 +20,7 @@ static void do_init(void *context, struct fuse_conn_info *connection)
     connection->want |= FUSE_CAP_ATOMIC_O_TRUNC;
     connection->want &=
         ~(unsigned)(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_ASYNC_DIO | FUSE_CAP_SPLICE_READ);
+    connection->max_write = MIN(connection->max_write, MAX_WRITE);
 }
 
 static void do_lookup(fuse_req_t request, fuse_ino_t parent_id, const char *name)
@@ -64,6 +65,7 @@ static int change(const struct node *node, const struct stat *wanted, int fields
         door_set_mode(as_job(node->item)->door, wanted->st_mode & 0666);
     if (!in_job || node_kind(node) != JOB)
         return 0;
+    record_touch(&node->item->record);
     if (fields & FUSE_SET_ATTR_MODE)
         node->item->mode = wanted->st_mode & 0777;
     if (fields & FUSE_SET_ATTR_UID)
@@ -174,8 +176,7 @@ static void do_opendir(fuse_req_t request, fuse_ino_t id, struct fuse_file_info 
     RESOLVE(id, node);
     struct handle *handle = handle_new(&node);
     info->fh = handle->number;
-    if (fuse_reply_open(request, info) < 0)
-        handle_free(handle);
+    fuse_reply_open(request, info);
 }
 
 /* Reading from the start takes a new snapshot, as rewinddir() promises. */
@@ -186,7 +187,7 @@ static void do_readdir(fuse_req_t request, fuse_ino_t id, size_t size, off_t off
     if (offset == 0) {
         RESOLVE(id, node);
         struct listing_in_progress listing = {request, &handle->text};
-        buffer_cut(&handle->text, 0);
+        record_cut_text(&handle->record, HANDLE_TEXT, &handle->text, 0);
         add_entry(&listing, ".", &node);
         add_entry(&listing, "..", &node);
         node_list(&node, add_entry, &listing);

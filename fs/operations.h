@@ -3,6 +3,8 @@
 
 #include "fs/fuse.h"
 
+#define MAX_WRITE (1 << 20)
+
 extern const struct fuse_lowlevel_ops operations;
 
 /* Those on open files, in file_operations.c. */

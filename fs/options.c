@@ -1,6 +1,7 @@
 #include "fs/options.h"
 
 #include <getopt.h>
+#include <sys/auxv.h>
 
 #include "core/base/files.h"
 #include "core/base/text.h"
@@ -19,7 +20,7 @@ static int set_state_directory(struct options *options, const char *value, struc
     AUTO_FREE char *cwd = getcwd(NULL, 0), *path = path_join(cwd ? cwd : "", value);
     if (!*value || *path != '/' || strlen(path) >= PATH_MAX)
         return FAIL(error, EINVAL, "'%s' is not a usable path", value);
-    SET_TEXT(options->server.settings.state_directory, "%s", path);
+    SET_TEXT(options->settings.state_directory, "%s", path);
     return 0;
 }
 
@@ -28,13 +29,13 @@ static int set_host_adapters(struct options *options, const char *value, struct 
     uint64_t count;
     if (!parse_u64(value, &count) || count < 1 || count > MAX_DEVICES)
         return FAIL(error, EINVAL, "expected a number from 1 to %d, not '%s'", MAX_DEVICES, value);
-    options->server.settings.host_adapters = (uint32_t)count;
+    options->settings.host_adapters = (uint32_t)count;
     return 0;
 }
 
 static int set_memory_limit(struct options *options, const char *value, struct error *error)
 {
-    uint64_t *limit = &options->server.settings.memory_limit;
+    uint64_t *limit = &options->settings.memory_limit;
     if (!parse_size(value, limit) || !*limit)
         return FAIL(error, EINVAL, "expected a size above 0, such as 64M or 40G, not '%s'", value);
     return 0;
@@ -52,16 +53,16 @@ static int set_cluster_key(struct options *options, const char *value, struct er
     if (text.size < 16)
         log_line("the cluster key is short enough to guess; make one with: openssl rand -hex 32");
     struct digest key = sha256(text.data, text.size);
-    memcpy(&options->server.settings.cluster_key, &key, sizeof(key));
-    options->server.settings.has_cluster_key = true;
+    memcpy(&options->settings.cluster_key, &key, sizeof(key));
+    options->settings.has_cluster_key = true;
     return 0;
 }
 
 static int set_rescan_on(struct options *options, const char *value, struct error *error)
 {
-    if (strlen(value) >= sizeof(options->server.rescan_on))
+    if (strlen(value) >= sizeof(options->settings.rescan_on))
         return FAIL(error, EINVAL, "the list is too long");
-    SET_TEXT(options->server.rescan_on, "%s", value);
+    SET_TEXT(options->settings.rescan_on, "%s", value);
     return 0;
 }
 
@@ -133,6 +134,7 @@ static int add_mount_options(struct options *options, const char *value, struct 
         const struct flag *flag = flags;
         while (flag < flags + COUNT(flags) && (flag->letter || !equal(flag->name, name)))
             flag++;
+        options->settings.allow_root |= equal(option, "allow_root");
         if (flag < flags + COUNT(flags))
             TRY(apply(flag, options, option + length + (option[length] == '='), error));
         else if (!equal(name, "-netdev") && !equal(name, "nofail") && !starts_with(name, "x-") &&
@@ -151,6 +153,15 @@ static char *default_state_directory(void)
     if (state && *state == '/')
         return format("%s/shardfs", state);
     return home ? format("%s/.local/state/shardfs", home) : NULL;
+}
+
+/* Symbolic links stay in the path, since an upgrade may point them elsewhere. */
+static void find_program(struct settings *chosen)
+{
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const char *started_by = (const char *)getauxval(AT_EXECFN);
+    AUTO_FREE char *cwd = getcwd(NULL, 0), *path = path_join(cwd ? cwd : "", started_by);
+    SET_TEXT(chosen->program, "%s", path);
 }
 
 static int parse_flags(int argc, char **argv, struct options *options, struct error *error)
@@ -173,11 +184,12 @@ static int parse_flags(int argc, char **argv, struct options *options, struct er
 
 int options_parse(int argc, char **argv, struct options *options, struct error *error)
 {
-    struct settings *chosen = &options->server.settings;
-    *options = (struct options){.server.settings.memory_limit = UINT64_MAX};
+    struct settings *chosen = &options->settings;
+    *options = (struct options){.settings.memory_limit = UINT64_MAX};
     if (fuse_opt_add_arg(&options->fuse, "shardfs"))
         out_of_memory();
     TRY(add_mount_options(options, "default_permissions,fsname=shardfs,subtype=shardfs", error));
+    find_program(chosen);
     TRY(parse_flags(argc, argv, options, error));
     /* mount.fuse3 puts the source, which means nothing here, before the mount point. */
     if (argc - optind < 1 || argc - optind > 2)

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "core/base/error.h"
+#include "core/service/settings.h"
 #include "fs/fuse.h"
-#include "fs/server.h"
 
 struct options {
-    struct server_request server;
+    struct settings settings;
     bool foreground;
     struct fuse_args fuse; /* what is left for libfuse */
 };

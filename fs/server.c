@@ -1,78 +1,121 @@
 #include "fs/server.h"
 
-#include <fcntl.h>
-
+#include "core/service/door.h"
 #include "core/service/rescan.h"
+#include "core/service/result_record.h"
 #include "core/service/routes.h"
 #include "core/service/store.h"
+#include "fs/channel.h"
+#include "fs/commands.h"
 #include "fs/operations.h"
 #include "fs/streams.h"
 #include "udev/hotplug.h"
 #include "udev/pci.h"
 
-static struct fuse_session *session;
+static struct error upgrade_failure;
 
-static void on_request(struct watch *watch, uint32_t events)
+static void tell_keeper(uint32_t news)
 {
-    static struct fuse_buf request;
-    (void)watch;
-    (void)events;
-    int size = fuse_session_receive_buf(session, &request);
-    if (size > 0)
-        fuse_session_process_buf(session, &request);
-    if ((size <= 0 && size != -EAGAIN && size != -EINTR) || fuse_session_exited(session))
-        loop_quit(EXIT_SUCCESS);
+    message_send(PARENT_FD, &(struct letter){.type = news});
+}
+
+static void tell_failure(const struct error *error)
+{
+    message_send(PARENT_FD, &(struct letter){SERVER_FAILED, .data = error, .size = sizeof(*error)});
 }
 
 static void on_settled(struct completion *completion, const struct error *error)
 {
     (void)completion;
     (void)error;
-    message_send(PARENT_FD, &(struct letter){.type = SERVER_READY});
+    tell_keeper(SERVER_READY);
 }
 
-static int start_session(int fuse, struct error *error)
+static void leave(struct timer *timer)
 {
-    static struct watch watch = {.ready = on_request};
-    struct fuse_args arguments = FUSE_ARGS_INIT(1, (char *[]){"shardfs"});
-    AUTO_FREE char *path = format("/dev/fd/%d", fuse);
-    session = fuse_session_new(&arguments, &operations, sizeof(operations), NULL);
-    fuse_opt_free_args(&arguments);
-    if (!session || fuse_session_mount(session, path) < 0)
-        return FAIL(error, EIO, "the server cannot take over the FUSE connection");
-    fcntl(fuse, F_SETFL, O_NONBLOCK);
-    watch.fd = fuse;
-    loop_watch(&watch, EPOLLIN);
+    (void)timer;
+    _exit(EXIT_SUCCESS);
+}
+
+int server_restart(struct error *error)
+{
+    static struct timer leaving = {.expired = leave};
+    if (access(settings.program, X_OK) < 0)
+        return FAIL(error, errno, "cannot run %s: %s", settings.program, strerror(errno));
+    tell_keeper(SERVER_UPGRADE);
+    timer_start(&leaving, 0);
     return 0;
 }
 
-static int start(struct error *error)
+int server_restart_outcome(struct error *error)
 {
-    static struct completion settled = {on_settled};
+    *error = upgrade_failure;
+    return error->code;
+}
+
+static int receive_request(int *fuse, struct error *error)
+{
     AUTO_MESSAGE message = {0};
     if (message_receive(PARENT_FD, &message) < 0)
         return FAIL(error, EPIPE, "the keeper has gone");
-    const struct server_request *request = message.data;
-    settings = request->settings;
+    struct server_request request = {0};
+    memcpy(&request, message.data, MIN(message.header.size, sizeof(request)));
+    settings = request.settings;
+    upgrade_failure = request.upgrade_failure;
+    *fuse = take_fd(&message.fds[0]);
+    return 0;
+}
+
+/* Each of these may refer to those before it. The first server finds no records. */
+static int restore(int fuse, struct error *error)
+{
+    records_on_failure(tell_failure);
+    records_open();
     TRY(store_open(settings.state_directory, error));
-    TRY(start_session(take_fd(&message.fds[0]), error));
+    items_restore();
+    adapters_restore();
+    rescan_restore();
+    routes_restore();
+    ledger_restore();
+    results_restore();
+    drafts_restore();
+    jobs_restore();
+    leases_restore();
+    handles_restore();
+    streams_restore();
+    commands_restore();
+    return channel_open(fuse, &operations, error);
+}
+
+static void resume(void)
+{
+    static struct completion settled = {on_settled};
     items_listen(streams_notify);
-    routes_start();
+    records_resume();
+    results_resume();
+    jobs_resume();
+    adapters_resume();
     /* Listening starts before the first census, so that nothing falls between them. */
     struct error deaf;
     if (hotplug_start(&(struct hotplug_handlers){rescan_after_removal, rescan_soon},
-                      request->rescan_on, &deaf) < 0)
+                      settings.rescan_on, &deaf) < 0)
         log_line("%s; only the periodic rescan will notice them", deaf.text);
     rescan_start(pci_list);
+    channel_resume();
     adapters_when_settled(&settled);
-    return 0;
 }
 
 int server_main(void)
 {
     struct error error;
-    if (start(&error) == 0)
-        return loop_run();
-    message_send(PARENT_FD, &(struct letter){SERVER_FAILED, .data = &error, .size = sizeof(error)});
-    return EXIT_FAILURE;
+    int fuse;
+    if (receive_request(&fuse, &error) < 0 || restore(fuse, &error) < 0) {
+        tell_failure(&error);
+        _exit(EXIT_FAILURE);
+    }
+    tell_keeper(SERVER_RESTORED);
+    resume();
+    int status = loop_run();
+    tell_keeper(SERVER_DISCONNECTED);
+    return status;
 }

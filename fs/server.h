@@ -2,15 +2,30 @@
  * touches a user's file. */
 #pragma once
 
+#include "core/base/deposits.h"
 #include "core/service/settings.h"
+
+/* After an upgrade the keeper is an older program than the server, so what passes between them only
+ * ever grows at the end. */
 
 /* From the keeper, with /dev/fuse. */
 struct server_request {
+    struct error upgrade_failure; /* why the program that `restart` asked for is not this one */
     struct settings settings;
-    char rescan_on[256];
 };
 
 /* To the keeper. */
-enum { SERVER_READY, SERVER_FAILED /* a struct error */ };
+enum {
+    SERVER_FAILED = DEPOSIT_MESSAGES, /* a struct error */
+    SERVER_RESTORED,                  /* it has understood the records, and will now change them */
+    SERVER_READY,                     /* the adapters have settled */
+    SERVER_UPGRADE,                   /* the next server is to be the installed program */
+    SERVER_DISCONNECTED,              /* the kernel has ended the connection */
+};
 
 int server_main(void);
+
+/* Ends this server after the turn in hand, in favour of the installed program. */
+int server_restart(struct error *error);
+/* For the next server: whether that worked. */
+int server_restart_outcome(struct error *error);

@@ -1,6 +1,7 @@
 #include "fs/streams.h"
 
 #include "core/service/reports.h"
+#include "fs/channel.h"
 
 #define PROGRESS_INTERVAL (250 * MILLISECOND)
 #define MAX_BACKLOG (4 * MIB)
@@ -15,22 +16,26 @@ static bool is_readable(const struct handle *handle)
 static void answer(struct handle *handle, struct parked_read read)
 {
     size_t size = MIN(read.size, handle->text.size);
-    if (!size && handle->end_errnum)
+    if (!size && handle->end_errnum) {
         fuse_reply_err(read.request, handle->end_errnum);
-    else if (fuse_reply_buf(read.request, handle->text.data, size) == 0)
-        buffer_drop_front(&handle->text, size);
+        return;
+    }
+    record_touch(&handle->record);
+    fuse_reply_buf(read.request, handle->text.data, size);
+    record_drop_text(&handle->record, HANDLE_TEXT, &handle->text, size);
 }
 
 static void wake(struct handle *handle)
 {
+    record_touch(&handle->record);
     while (handle->parked.count && is_readable(handle)) {
         struct parked_read first = handle->parked.at[0];
         REMOVE_AT(handle->parked, 0);
         answer(handle, first);
     }
-    if (handle->poll && is_readable(handle)) {
-        fuse_lowlevel_notify_poll(handle->poll);
-        fuse_pollhandle_destroy(TAKE(handle->poll));
+    if (handle->is_polled && is_readable(handle)) {
+        channel_wake(handle->pollers);
+        handle->is_polled = false;
     }
 }
 
@@ -41,8 +46,9 @@ static void follow_job(struct handle *handle)
     if (!node_from_id(handle->node, &node))
         return;
     enum state state = node.item->state;
-    if (handle->behaviour == PROGRESS && handle->text.size > 64 * KIB)
-        buffer_cut(&handle->text, strcspn(handle->text.data, "\n") + 1); /* nobody is reading */
+    if (handle->behaviour == PROGRESS && handle->text.size > 64 * KIB) /* nobody is reading */
+        record_cut_text(&handle->record, HANDLE_TEXT, &handle->text,
+                        strcspn(handle->text.data, "\n") + 1);
     node.type->show(&node, &handle->text);
     handle->ended = state != STATE_RUNNING;
     if (handle->ended && handle->behaviour == WAIT && state != STATE_DONE)
@@ -74,8 +80,15 @@ void stream_end(struct handle *handle)
     EACH (read, handle->parked)
         fuse_reply_err(read->request, EINTR);
     free(handle->parked.at);
-    if (handle->poll)
-        fuse_pollhandle_destroy(handle->poll);
+}
+
+void streams_restore(void)
+{
+    for (uint64_t number = 1; number < handle_limit(); number++) {
+        struct handle *handle = handle_numbered(number);
+        if (handle && is_stream(handle->behaviour))
+            (*PUSH(streams, handle))->tick.expired = on_tick;
+    }
 }
 
 static void on_interrupt(fuse_req_t request, void *context)
@@ -100,12 +113,13 @@ void stream_read(struct handle *handle, fuse_req_t request, size_t size, bool ma
     }
 }
 
-bool stream_poll(struct handle *handle, struct fuse_pollhandle *poll)
+bool stream_poll(struct handle *handle, bool will_wait)
 {
-    if (poll && handle->poll)
-        fuse_pollhandle_destroy(handle->poll);
-    if (poll)
-        handle->poll = poll;
+    if (will_wait && !handle->is_polled) {
+        handle->is_polled = true;
+        handle->pollers = channel_pollers();
+        record_touch(&handle->record);
+    }
     return is_readable(handle);
 }
 
@@ -115,6 +129,7 @@ static void add_event(struct handle *handle, const struct item *item)
     if (handle->text.size > MAX_BACKLOG) {
         handle->ended = true;
         handle->end_errnum = ENOBUFS;
+        record_touch(&handle->record);
         return;
     }
     report_event(item, item->mode & S_IROTH || handle->reader == item->uid || handle->reader == 0,

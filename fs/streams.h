@@ -12,8 +12,10 @@ static inline bool is_stream(enum behaviour behaviour)
 void stream_begin(struct handle *handle);
 void stream_end(struct handle *handle);
 void stream_read(struct handle *handle, fuse_req_t request, size_t size, bool may_block);
-/* Takes `poll`, which may be NULL. True if a read would not block. */
-bool stream_poll(struct handle *handle, struct fuse_pollhandle *poll);
+/* True if a read would not block. With `will_wait`, the kernel is told when that changes. */
+bool stream_poll(struct handle *handle, bool will_wait);
+/* After handles_restore(). */
+void streams_restore(void);
 
 /* The listener for items' changes. */
 void streams_notify(const struct item *item);

@@ -1,7 +1,7 @@
 #include "fs/tree.h"
 
-#include "core/base/system.h"
 #include "core/service/door.h"
+#include "core/service/settings.h"
 #include "fs/nodes.h"
 
 enum { KIND_BITS = 8, INDEX_BITS = 24, IO_SIZE = 1 << 20 };
@@ -37,12 +37,18 @@ static const struct node_type *owning_row(const struct node_type *type)
     return top;
 }
 
-bool node_from_id(uint64_t id, struct node *node)
+struct node node_unpack(uint64_t id)
 {
     size_t kind = id & ((1U << KIND_BITS) - 1);
-    if (kind >= node_type_count || !node_types[kind].type)
+    return (struct node){kind < node_type_count && node_types[kind].type ? &node_types[kind] : NULL,
+                         .index = id >> KIND_BITS & ((1U << INDEX_BITS) - 1)};
+}
+
+bool node_from_id(uint64_t id, struct node *node)
+{
+    *node = node_unpack(id);
+    if (!node->type)
         return false;
-    *node = (struct node){&node_types[kind], .index = id >> KIND_BITS & ((1U << INDEX_BITS) - 1)};
     const struct node_type *owner = owning_row(node->type);
     if (owner)
         node->item = item_numbered(owner->argument, node_serial(id));
@@ -106,7 +112,7 @@ static uint64_t size_of(const struct node *node)
     if (node->type->behaviour == RESIDENT)
         return rank_source_size(node_source(node));
     if (node->type->borrow)
-        node->type->borrow(node, &size);
+        node->type->borrow(as_job(node->item)->result, node->index, &size);
     else if (node->type->show)
         node->type->show(node, &text);
     return size + text.size;
@@ -132,10 +138,7 @@ static mode_t permissions(const struct node *node)
 
 void node_stat(const struct node *node, struct stat *status)
 {
-    static double mounted;
-    if (mounted == 0)
-        mounted = unix_time();
-    double changed = node->item ? node->item->changed : mounted;
+    double changed = node->item ? node->item->changed : settings.mounted;
     struct timespec time = {(time_t)changed, (long)((changed - (double)(time_t)changed) * 1e9)};
     uint64_t size = size_of(node);
     *status = (struct stat){

@@ -59,7 +59,7 @@ struct node_type {
     enum behaviour behaviour;
     unsigned argument;
     /* In place of show(): content that the job's result holds, too large to copy. */
-    const char *(*borrow)(const struct node *node, size_t *size);
+    const char *(*borrow)(struct result *result, uint32_t index, size_t *size);
     /* Sets the item, index and name of the parent's nth instance. False past the last. */
     bool (*instance)(const struct node *parent, size_t n, struct node *child, char *name);
     bool (*find)(const struct node *parent, const char *name, struct node *child); /* optional */
@@ -68,6 +68,8 @@ struct node_type {
 enum kind node_kind(const struct node *node);
 uint64_t node_id(const struct node *node);
 uint32_t node_serial(uint64_t id);
+/* Without its item, and with a NULL type if there is no such row. */
+struct node node_unpack(uint64_t id);
 bool node_from_id(uint64_t id, struct node *node);
 bool node_child(const struct node *parent, const char *name, struct node *child);
 void node_list(const struct node *parent,

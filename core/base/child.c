@@ -128,11 +128,18 @@ static void on_ready(struct watch *watch, uint32_t events)
 int child_start(struct child **child, const char *role, const char *setting,
                 child_listener *listener, void *owner, struct error *error)
 {
+    return child_start_program(child, "/proc/self/exe", role, setting, listener, owner, error);
+}
+
+int child_start_program(struct child **child, const char *program, const char *role,
+                        const char *setting, child_listener *listener, void *owner,
+                        struct error *error)
+{
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0)
         return FAIL(error, errno, "cannot start the %s process: %s", role, strerror(errno));
     AUTO_CLOSE int ours = pair[0], theirs = pair[1];
-    pid_t pid = spawn_role("/proc/self/exe", role, setting, theirs);
+    pid_t pid = spawn_role(program, role, setting, theirs);
     if (pid < 0)
         return FAIL(error, -pid, "cannot start the %s process: %s", role, strerror(-pid));
     fcntl(ours, F_SETFL, O_NONBLOCK);

@@ -16,6 +16,10 @@ typedef void child_listener(void *owner, struct message *message);
 /* `setting` is a NAME=VALUE for the helper's environment, or NULL. */
 int child_start(struct child **child, const char *role, const char *setting,
                 child_listener *listener, void *owner, struct error *error);
+/* The same, but of another program. */
+int child_start_program(struct child **child, const char *program, const char *role,
+                        const char *setting, child_listener *listener, void *owner,
+                        struct error *error);
 void child_send(struct child *child, const struct letter *letter);
 pid_t child_pid(const struct child *child);
 /* Kills the helper, frees `*child` and clears it. The listener is not called again. */

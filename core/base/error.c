@@ -9,9 +9,7 @@
 
 static void format_line(struct error *error, const char *pattern, va_list arguments)
 {
-    char *raw;
-    if (vasprintf(&raw, pattern, arguments) < 0)
-        out_of_memory();
+    char *raw = format_list(pattern, arguments);
     AUTO_BUFFER line = {0};
     text_escape(&line, raw);
     free(raw);

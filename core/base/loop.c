@@ -4,6 +4,7 @@ static int epoll = -1;
 static struct timer *timers; /* soonest first */
 static bool quitting;
 static int quit_status;
+static void (*after_turn)(void);
 
 static int epoll_fd(void)
 {
@@ -50,9 +51,16 @@ void timer_stop(struct timer *timer)
     timer->deadline = 0;
 }
 
+void loop_after_each_turn(void (*function)(void))
+{
+    after_turn = function;
+}
+
 int loop_run(void)
 {
     for (quitting = false; !quitting;) {
+        if (after_turn)
+            after_turn();
         uint64_t now = now_ns();
         if (timers && timers->deadline <= now) {
             struct timer *timer = timers;

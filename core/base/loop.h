@@ -25,6 +25,9 @@ void loop_close(struct watch *watch);
 void timer_start(struct timer *timer, uint64_t delay_ns); /* restarts a running one */
 void timer_stop(struct timer *timer);
 
+/* Has `function` called after every callback of a watch or a timer. */
+void loop_after_each_turn(void (*function)(void));
+
 /* Dispatches until loop_quit(), and returns its status. */
 int loop_run(void);
 void loop_quit(int status);

@@ -1,26 +1,38 @@
 #include "core/base/util.h"
 
-#include <stdarg.h>
-
 void out_of_memory(void)
 {
     fputs("shardfs: out of memory\n", stderr);
     _exit(ENOMEM);
 }
 
+static bool waits_for_memory;
+
+void wait_when_short_of_memory(void)
+{
+    waits_for_memory = true;
+}
+
+void short_of_memory(void)
+{
+    if (!waits_for_memory)
+        out_of_memory();
+    usleep(10000);
+}
+
 void *allocate(size_t count, size_t size)
 {
-    void *memory = calloc(MAX(count, 1), MAX(size, 1));
-    if (!memory)
-        out_of_memory();
+    void *memory;
+    while (!(memory = calloc(MAX(count, 1), MAX(size, 1))))
+        short_of_memory();
     return memory;
 }
 
 void *reallocate(void *old, size_t count, size_t size)
 {
-    void *memory = reallocarray(old, MAX(count, 1), MAX(size, 1));
-    if (!memory)
-        out_of_memory();
+    void *memory;
+    while (!(memory = reallocarray(old, MAX(count, 1), MAX(size, 1))))
+        short_of_memory();
     return memory;
 }
 
@@ -33,15 +45,25 @@ void *duplicate(const void *data, size_t size)
     return copy;
 }
 
+char *format_list(const char *pattern, va_list arguments)
+{
+    for (;; short_of_memory()) {
+        char *text;
+        va_list copy;
+        va_copy(copy, arguments);
+        int length = vasprintf(&text, pattern, copy);
+        va_end(copy);
+        if (length >= 0)
+            return text;
+    }
+}
+
 char *format(const char *pattern, ...)
 {
-    char *text;
     va_list arguments;
     va_start(arguments, pattern);
-    int length = vasprintf(&text, pattern, arguments);
+    char *text = format_list(pattern, arguments);
     va_end(arguments);
-    if (length < 0)
-        out_of_memory();
     return text;
 }
 

@@ -1,10 +1,11 @@
 /* Allocation, scope-bound cleanup and growable arrays. Any thread.
  *
  * A process that cannot allocate says so and exits. Every process but the keeper is expendable,
- * so that fails the work in hand and leaves the mount serving. */
+ * so that fails the work in hand and leaves the mount serving. The keeper waits for memory. */
 #pragma once
 
 #include <errno.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -30,10 +31,15 @@
 __extension__ typedef unsigned __int128 uint128;
 
 _Noreturn void out_of_memory(void);
+/* For an allocation that can be tried again: exits, or after wait_when_short_of_memory() pauses. */
+void short_of_memory(void);
+void wait_when_short_of_memory(void);
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull, malloc)); /* zeroed */
 void *reallocate(void *old, size_t count, size_t size) __attribute__((returns_nonnull));
 void *duplicate(const void *data, size_t size) __attribute__((returns_nonnull)); /* adds a NUL */
 char *format(const char *pattern, ...) PRINTF(1) __attribute__((returns_nonnull));
+char *format_list(const char *pattern, va_list arguments)
+    __attribute__((format(printf, 1, 0), returns_nonnull));
 #define NEW(type, count) ((type *)allocate(count, sizeof(type)))
 
 #define SCOPED(release) __attribute__((cleanup(release)))

@@ -18,7 +18,41 @@ static struct census last_failures;
 static bool had_census, had_gpus;
 static uint32_t host_count;
 static uint64_t host_capacity;
+static struct record census_record;
 static VECTOR(struct completion *) waiting;
+
+static void describe_adapter(struct record *record, struct fields *fields)
+{
+    struct adapter *adapter = CONTAINER(record, struct adapter, item.record);
+    item_describe(&adapter->item, fields);
+    KEEP(fields, adapter->exposure);
+    KEEP(fields, adapter->wish);
+    keep_error(fields, &adapter->loss);
+    keep_error(fields, &adapter->fault);
+    KEEP(fields, adapter->was_eligible);
+    KEEP(fields, adapter->position);
+    KEEP(fields, adapter->is_in_default);
+    KEEP(fields, adapter->timing);
+}
+
+static void describe_census(struct record *record, struct fields *fields)
+{
+    (void)record;
+    size_t failures = last_failures.failures.count;
+    KEEP(fields, had_census);
+    KEEP(fields, had_gpus);
+    KEEP(fields, host_count);
+    KEEP(fields, host_capacity);
+    KEEP(fields, failures);
+    for (size_t i = 0; i < failures; i++) {
+        if (is_restoring(fields))
+            PUSH(last_failures.failures, (struct census_failure){0});
+        KEEP(fields, last_failures.failures.at[i]);
+    }
+}
+
+static const struct record_type adapter_type = {RECORD_ADAPTER, describe_adapter},
+                                census_type = {RECORD_CENSUS, describe_census};
 
 const struct census *adapters_last_failures(void)
 {
@@ -84,8 +118,11 @@ static bool is_present_and_wanted(const struct adapter *adapter)
 /* Brings everything that depends on the adapters into line with them. */
 static void propagate(void)
 {
-    EACH_ADAPTER (adapter)
+    record_touch(&census_record);
+    EACH_ADAPTER (adapter) {
+        record_touch(&adapter->item.record);
         show_state(adapter);
+    }
     workers_reconcile();
     gauges_reconcile();
     EACH_ADAPTER (adapter)
@@ -245,7 +282,7 @@ static struct adapter *add_adapter(const struct exposure *row)
     struct adapter *adapter = NEW(struct adapter, 1);
     adapter->wish = STATE_READY;
     adapter->exposure = *row;
-    item_add(&adapter->item, ITEM_ADAPTER, name);
+    item_add(&adapter->item, ITEM_ADAPTER, name, &adapter_type);
     return adapter;
 }
 
@@ -322,6 +359,8 @@ static void match_rows(const struct census *census)
             PUSH(ordered.list, &adapter->item);
     free(table->list.at);
     *table = ordered;
+    for (uint32_t i = 0; i < table->list.count; i++)
+        as_adapter(table->list.at[i])->position = i;
 }
 
 void adapters_apply(struct census *census, const struct census *pci)
@@ -361,4 +400,30 @@ void adapters_when_settled(struct completion *completion)
 {
     PUSH(waiting, completion);
     adapters_check_settled();
+}
+
+static int compare_positions(const void *a, const void *b)
+{
+    return COMPARE(as_adapter(*(struct item *const *)a)->position,
+                   as_adapter(*(struct item *const *)b)->position);
+}
+
+void adapters_restore(void)
+{
+    record_restore_or_keep(&census_record, &census_type);
+    while (records_remain(&adapter_type))
+        record_restore(&NEW(struct adapter, 1)->item.record, &adapter_type);
+    SORT(items[ITEM_ADAPTER].list, compare_positions);
+}
+
+void adapters_resume(void)
+{
+    if (!had_census)
+        return;
+    EACH_ADAPTER (adapter)
+        if (adapter->fault.code)
+            schedule_probe(adapter);
+        else if (adapter_is_live(adapter) && adapter->resident)
+            worker_warm(adapter);
+    propagate();
 }

@@ -15,6 +15,8 @@ struct adapter {
     struct error loss;  /* why it is gone */
     struct error fault; /* why it cannot be trusted until a probe succeeds */
     bool was_eligible;
+    uint32_t position;  /* in census order */
+    bool is_in_default; /* the default route was last derived from it */
 
     bool probing;
     struct timing timing; /* of the last probe; no trials before the first */
@@ -63,3 +65,7 @@ void adapter_probe(struct adapter *adapter);
 /* Completes when no census or probe is under way, which may be at once. */
 void adapters_when_settled(struct completion *completion);
 void adapters_check_settled(void);
+
+void adapters_restore(void);
+/* Starts the workers of the restored adapters. */
+void adapters_resume(void);

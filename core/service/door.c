@@ -28,12 +28,15 @@ struct lease {
     size_t received;
     struct timer deadline;
     struct residence *residence; /* once it is granted */
+    bool answered;
+    struct record record;
 };
 
 static VECTOR(struct lease *) leases;
 
 static void end_lease(struct lease *lease)
 {
+    record_forget(&lease->record);
     loop_close(&lease->watch);
     timer_stop(&lease->deadline);
     if (lease->residence)
@@ -64,6 +67,7 @@ void door_set_mode(struct door *door, mode_t mode)
 {
     door->has_own_mode = true;
     door->mode = mode;
+    record_touch(&door->job->item.record);
 }
 
 static bool is_in_group(const struct lease *lease, gid_t group)
@@ -164,6 +168,20 @@ static int grant(struct lease *lease, struct attach_reply *reply, int fds[2], st
     return 0;
 }
 
+static void describe_lease(struct record *record, struct fields *fields)
+{
+    struct lease *lease = CONTAINER(record, struct lease, record);
+    struct job *job = lease->door ? lease->door->job : NULL;
+    keep_descriptor(fields, &lease->watch.fd);
+    lease->door = KEEP_LINK(fields, job, item.record) ? job->door : NULL;
+    KEEP(fields, lease->peer);
+    KEEP(fields, lease->request);
+    KEEP_LINK(fields, lease->residence, record);
+    KEEP(fields, lease->answered);
+}
+
+static const struct record_type lease_type = {RECORD_LEASE, describe_lease};
+
 static void on_client(struct watch *watch, uint32_t events)
 {
     (void)events;
@@ -187,10 +205,31 @@ static void on_client(struct watch *watch, uint32_t events)
     int fds[2] = {-1, -1};
     reply.errnum = -grant(lease, &reply, fds, &error);
     SET_TEXT(reply.message, "%s", error.text);
+    if (!reply.errnum) { /* no client may hold memory that the next server would not count */
+        record_keep(&lease->record, &lease_type);
+        records_commit();
+        lease->answered = true;
+        record_touch(&lease->record);
+    }
     if (send_with_fds(watch->fd, &reply, sizeof(reply), fds, reply.errnum ? 0 : 2) !=
             sizeof(reply) ||
         reply.errnum)
         end_lease(lease);
+}
+
+void leases_restore(void)
+{
+    while (records_remain(&lease_type)) {
+        struct lease *lease = *PUSH(leases, NEW(struct lease, 1));
+        record_restore(&lease->record, &lease_type);
+        lease->residence->references++;
+        lease->received = sizeof(lease->request);
+        lease->watch.ready = on_client;
+        loop_watch(&lease->watch, EPOLLIN);
+        /* If the answer was never sent, this tells the client to connect again. */
+        if (!lease->answered)
+            shutdown(lease->watch.fd, SHUT_WR);
+    }
 }
 
 static void resume(struct timer *timer)
@@ -232,6 +271,7 @@ static void on_bound(void *owner, struct message *message)
         door_close(&job->door);
     } else {
         loop_watch(&door->watch, EPOLLIN);
+        record_touch(&job->item.record);
     }
     if (job->run)
         run_door_opened(job->run, errnum ? &error : NULL);
@@ -255,14 +295,30 @@ int door_open(struct job *job, struct error *error)
     return PENDING;
 }
 
+void door_describe(struct job *job, struct fields *fields)
+{
+    struct door door = {{-1, on_knock}, job, .pause = {resume}, .has_node = true};
+    if (job->door && !job->door->binder)
+        door = *job->door;
+    keep_descriptor(fields, &door.watch.fd);
+    KEEP(fields, door.has_own_mode);
+    KEEP(fields, door.mode);
+    if (is_restoring(fields) && door.watch.fd >= 0) {
+        job->door = duplicate(&door, sizeof(door));
+        loop_watch(&job->door->watch, EPOLLIN);
+    }
+}
+
 void door_close(struct door **reference)
 {
     AUTO_FREE struct door *door = TAKE(*reference);
     if (!door)
         return;
     EACH (lease, leases)
-        if ((*lease)->door == door)
+        if ((*lease)->door == door) {
             (*lease)->door = NULL;
+            record_touch(&(*lease)->record);
+        }
     child_stop(&door->binder);
     timer_stop(&door->pause);
     loop_close(&door->watch);

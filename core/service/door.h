@@ -9,6 +9,10 @@ int door_open(struct job *job, struct error *error);
 /* Leases outlive it. */
 void door_close(struct door **door);
 
+/* For the job's describe(). A socket is kept once it is bound. */
+void door_describe(struct job *job, struct fields *fields);
+void leases_restore(void);
+
 /* The helper's bind() arrives as a mknod. True if `pid` is that helper, and the node now exists. */
 bool door_make_node(struct door *door, pid_t pid);
 bool door_has_node(const struct door *door);

@@ -7,10 +7,40 @@ static bool is_registered(const struct job *job)
     return job->item.state == STATE_RUNNING || job->item.state == STATE_DONE;
 }
 
+static void describe(struct record *record, struct fields *fields)
+{
+    struct draft *draft = CONTAINER(record, struct draft, record);
+    keep_text(fields, &draft->text);
+    KEEP(fields, draft->line_start);
+    KEEP(fields, draft->ran);
+    KEEP(fields, draft->refused);
+    KEEP(fields, draft->before_refused);
+}
+
+static const struct record_type draft_type = {RECORD_DRAFT, describe};
+
+void drafts_restore(void)
+{
+    while (records_remain(&draft_type))
+        record_restore(&NEW(struct draft, 1)->record, &draft_type);
+}
+
+void keep_draft(struct fields *fields, struct draft **draft)
+{
+    if (KEEP_LINK(fields, *draft, record) && is_restoring(fields))
+        (*draft)->references++;
+}
+
+static void cut(struct draft *draft, size_t size)
+{
+    record_cut_text(&draft->record, 0, &draft->text, size);
+}
+
 void draft_release(struct draft **reference)
 {
     struct draft *draft = TAKE(*reference);
     if (draft && --draft->references == 0) {
+        record_forget(&draft->record);
         buffer_free(&draft->text);
         free(draft);
     }
@@ -21,12 +51,13 @@ static void adopt(struct job *job, struct draft *draft)
     draft->references++;
     draft_release(&job->draft);
     job->draft = draft;
+    record_touch(&job->item.record);
 }
 
 static void reopen(struct job *job)
 {
     if (job->item.state == STATE_FAILED) {
-        buffer_free(&job->failures);
+        record_cut_text(&job->item.record, JOB_FAILURES, &job->failures, 0);
         item_set_state(&job->item, STATE_DRAFT, "");
     }
 }
@@ -37,6 +68,7 @@ struct draft *job_draft(struct job *job, bool fresh)
 {
     if (fresh || !job->draft) {
         adopt(job, NEW(struct draft, 1));
+        record_keep(&job->draft->record, &draft_type);
         if (!fresh && !is_registered(job))
             buffer_add(&job->draft->text, job->manifest.data, job->manifest.size);
         job->draft->line_start = job->draft->text.size;
@@ -86,11 +118,11 @@ static int submit(struct job *job, const struct buffer *text, struct writer writ
     }
     TRY(run_start(job, &manifest, text, request, root, error));
     job->fingerprint = print;
-    buffer_cut(&job->manifest, 0);
+    record_cut_text(&job->item.record, JOB_MANIFEST, &job->manifest, 0);
     buffer_add(&job->manifest, text->data, text->size);
     if (text->data[text->size - 1] != '\n')
         buffer_puts(&job->manifest, "\n");
-    buffer_free(&job->failures);
+    record_cut_text(&job->item.record, JOB_FAILURES, &job->failures, 0);
     item_set_state(&job->item, STATE_RUNNING, "");
     return 0;
 }
@@ -100,6 +132,8 @@ static int run_draft(struct job *job, struct draft *draft, struct writer writer,
 {
     int result = submit(job, &draft->text, writer, error);
     draft->ran = result == 0;
+    record_touch(&draft->record);
+    record_touch(&job->item.record);
     if (is_registered(job)) {
         draft_release(&job->draft);
     } else {
@@ -156,12 +190,13 @@ static int add_lines(struct job *job, struct draft *draft, const char *data, siz
         if (manifest_line_kind(text->data + start, searched - start) == LINE_RUN) {
             int result = check_after_run(newline + 1, text->size - searched, error);
             if (result < 0) { /* keep the other lines, so that `run` alone can follow */
-                memmove(text->data + start, newline + 1, text->size - searched);
-                buffer_cut(text, text->size - (searched - start));
+                size_t after = text->size - searched;
+                cut(draft, start);
+                buffer_add(text, data + size - after, after);
                 draft->line_start = text->size;
                 return result;
             }
-            buffer_cut(text, start);
+            cut(draft, start);
             return run_draft(job, draft, writer, error);
         }
         draft->line_start = searched;
@@ -174,8 +209,9 @@ int job_write(struct job *job, struct draft *draft, const char *data, size_t siz
 {
     /* Buffered I/O sends a refused write again when the file is closed. It must not count twice. */
     struct digest digest = blake3(data, size);
+    record_touch(&draft->record);
     if (digest_equal(&digest, &draft->refused)) {
-        buffer_cut(&draft->text, draft->before_refused);
+        cut(draft, draft->before_refused);
         const char *text = buffer_text(&draft->text), *newline = strrchr(text, '\n');
         draft->line_start = newline ? (size_t)(newline + 1 - text) : 0;
     }

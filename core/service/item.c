@@ -7,6 +7,7 @@ struct settings settings;
 struct items items[ITEM_KINDS];
 
 static uint32_t last_serial;
+static struct record serials_record;
 static void (*listener)(const struct item *item);
 
 const char *state_name(enum state state)
@@ -27,7 +28,36 @@ void items_listen(void (*function)(const struct item *item))
     listener = function;
 }
 
-void item_add(struct item *item, enum item_kind kind, const char *name)
+static void describe_serials(struct record *record, struct fields *fields)
+{
+    (void)record;
+    KEEP(fields, last_serial);
+}
+
+void items_restore(void)
+{
+    static const struct record_type type = {RECORD_SERIALS, describe_serials};
+    record_restore_or_keep(&serials_record, &type);
+}
+
+void item_describe(struct item *item, struct fields *fields)
+{
+    KEEP(fields, item->kind);
+    KEEP(fields, item->serial);
+    KEEP(fields, item->name);
+    KEEP(fields, item->state);
+    keep_error(fields, &item->reason);
+    keep_error(fields, &item->refusal);
+    KEEP(fields, item->uid);
+    KEEP(fields, item->gid);
+    KEEP(fields, item->mode);
+    KEEP(fields, item->changed);
+    if (is_restoring(fields))
+        PUSH(items[item->kind].list, item);
+}
+
+void item_add(struct item *item, enum item_kind kind, const char *name,
+              const struct record_type *type)
 {
     *item = (struct item){.kind = kind,
                           .serial = ++last_serial,
@@ -37,12 +67,15 @@ void item_add(struct item *item, enum item_kind kind, const char *name)
                           .mode = 0755};
     SET_TEXT(item->name, "%s", name);
     PUSH(items[kind].list, item);
+    record_keep(&item->record, type);
+    record_touch(&serials_record);
 }
 
 void item_remove(struct item *item)
 {
     item_set_state(item, STATE_REMOVED, "");
     REMOVE(items[item->kind].list, item);
+    record_forget(&item->record);
 }
 
 struct item *item_named(enum item_kind kind, const char *name)
@@ -53,8 +86,18 @@ struct item *item_named(enum item_kind kind, const char *name)
     return NULL;
 }
 
+static int compare_serial(const void *serial, const void *item)
+{
+    return COMPARE(*(const uint32_t *)serial, (*(struct item *const *)item)->serial);
+}
+
 struct item *item_numbered(enum item_kind kind, uint32_t serial)
 {
+    if (kind != ITEM_ADAPTER && items[kind].list.count) { /* these are in the order of making */
+        struct item **found = bsearch(&serial, items[kind].list.at, items[kind].list.count,
+                                      sizeof(struct item *), compare_serial);
+        return found ? *found : NULL;
+    }
     EACH (item, items[kind].list)
         if ((*item)->serial == serial)
             return *item;
@@ -67,6 +110,7 @@ void item_set_state(struct item *item, enum state state, const char *reason)
     error_set(&line, *reason ? -EIO : 0, "%s", reason);
     if (item->state == state && equal(item->reason.text, line.text))
         return;
+    record_touch(&item->record);
     item->state = state;
     item->reason = line;
     item->changed = unix_time();
@@ -80,6 +124,8 @@ void item_set_state(struct item *item, enum state state, const char *reason)
 
 int item_answer(struct item *item, int result, const struct error *error)
 {
+    if (result < 0 || item->refusal.code)
+        record_touch(&item->record);
     if (result < 0)
         item->refusal = *error;
     else

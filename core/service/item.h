@@ -6,9 +6,11 @@
 
 #include "core/base/error.h"
 #include "core/manifest/manifest.h"
+#include "core/service/records.h"
 
 enum item_kind { ITEM_ADAPTER, ITEM_ROUTE, ITEM_JOB, ITEM_KINDS };
 
+/* Records hold these by number. */
 #define STATES(X)                                                                                  \
     X(READY, "ready")                                                                              \
     X(INELIGIBLE, "ineligible")                                                                    \
@@ -36,6 +38,7 @@ struct item {
     gid_t gid;
     mode_t mode;
     double changed; /* Unix time */
+    struct record record;
 };
 
 struct items {
@@ -53,7 +56,11 @@ extern struct items items[ITEM_KINDS];
              index_++)
 
 /* Lists an item that its owner has allocated. It has no state until item_set_state(). */
-void item_add(struct item *item, enum item_kind kind, const char *name);
+void item_add(struct item *item, enum item_kind kind, const char *name,
+              const struct record_type *type);
+/* For the describe() of its owner. A restored item is listed. */
+void item_describe(struct item *item, struct fields *fields);
+void items_restore(void);
 void item_remove(struct item *item);
 struct item *item_named(enum item_kind kind, const char *name);
 struct item *item_numbered(enum item_kind kind, uint32_t serial);

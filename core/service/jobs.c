@@ -2,17 +2,55 @@
 
 #include "core/service/door.h"
 #include "core/service/gauges.h"
+#include "core/service/result_record.h"
 #include "core/service/run.h"
 #include "core/service/workers.h"
 
 struct job_totals job_totals;
+static struct record totals_record;
+
+static void describe_job(struct record *record, struct fields *fields)
+{
+    struct job *job = CONTAINER(record, struct job, item.record);
+    item_describe(&job->item, fields);
+    keep_draft(fields, &job->draft);
+    keep_text(fields, &job->manifest);
+    keep_text(fields, &job->failures);
+    KEEP(fields, job->fingerprint);
+    keep_result(fields, &job->result);
+    door_describe(job, fields);
+}
+
+static void describe_totals(struct record *record, struct fields *fields)
+{
+    (void)record;
+    KEEP(fields, job_totals);
+}
+
+static const struct record_type job_type = {RECORD_JOB, describe_job},
+                                totals_type = {RECORD_TOTALS, describe_totals};
+
+void jobs_restore(void)
+{
+    record_restore_or_keep(&totals_record, &totals_type);
+    while (records_remain(&job_type))
+        record_restore(&NEW(struct job, 1)->item.record, &job_type);
+}
+
+void jobs_resume(void)
+{
+    EACH_JOB (job)
+        if (job->item.state == STATE_RUNNING)
+            job_fail(job, "the server restarted while the job was running; run the job again",
+                     NULL);
+}
 
 int job_create(const char *name, uid_t uid, gid_t gid, struct error *error)
 {
     if (items[ITEM_JOB].list.count >= MAX_JOBS)
         return FAIL(error, ENOSPC, "a mount has at most %d jobs", MAX_JOBS);
     struct job *job = NEW(struct job, 1);
-    item_add(&job->item, ITEM_JOB, name);
+    item_add(&job->item, ITEM_JOB, name, &job_type);
     job->item.uid = uid;
     job->item.gid = gid;
     job->item.mode = 0700;
@@ -22,7 +60,9 @@ int job_create(const char *name, uid_t uid, gid_t gid, struct error *error)
 
 void job_delete(struct job *job)
 {
-    if (job->run)
+    /* Freeing the run lets the commands after a `cancel` go on, and they must find no job. */
+    SCOPED(run_free) struct run *run = TAKE(job->run);
+    if (run)
         job_fail(job, "cancelled: the job was removed", NULL);
     item_remove(&job->item);
     door_close(&job->door);
@@ -36,8 +76,10 @@ void job_delete(struct job *job)
 void job_succeed(struct job *job, struct result *result)
 {
     job->result = result;
+    result_keep(result);
     run_free(&job->run);
     job_totals.done++;
+    record_touch(&totals_record);
     gauges_expire();
     item_set_state(&job->item, STATE_DONE, "");
 }
@@ -45,8 +87,10 @@ void job_succeed(struct job *job, struct result *result)
 void job_fail(struct job *job, const char *reason, struct buffer *failures)
 {
     AUTO_BUFFER sentence = {0};
+    /* It is freed last, so that the commands after a `cancel` find the job failed. */
+    SCOPED(run_free) struct run *run = TAKE(job->run);
     buffer_puts(&sentence, reason);
-    buffer_free(&job->failures);
+    record_cut_text(&job->item.record, JOB_FAILURES, &job->failures, 0);
     if (failures && failures->size) {
         job->failures = *failures;
         *failures = (struct buffer){0};
@@ -56,8 +100,8 @@ void job_fail(struct job *job, const char *reason, struct buffer *failures)
         result_let_go(job->result);
     }
     result_release(&job->result);
-    run_free(&job->run);
     job_totals.failed++;
+    record_touch(&totals_record);
     item_set_state(&job->item, STATE_FAILED, buffer_text(&sentence));
     if (!job->failures.size)
         buffer_printf(&job->failures, "%s\n", job->item.reason.text);

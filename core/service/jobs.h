@@ -15,6 +15,7 @@ struct draft {
     /* The last write, if it was refused, and the size of the text before it. */
     struct digest refused;
     size_t before_refused;
+    struct record record;
 };
 
 /* Who is writing, as the kernel tells it. */
@@ -35,6 +36,8 @@ struct job {
     struct door *door;      /* its attach socket */
 };
 
+enum { JOB_MANIFEST, JOB_FAILURES }; /* the texts of its record */
+
 #define EACH_JOB(name) EACH_ITEM(struct job, name, ITEM_JOB)
 
 static inline struct job *as_job(const struct item *item)
@@ -48,6 +51,8 @@ void job_delete(struct job *job);
 /* A reference to the draft that a writer adds to. With `fresh`, that is a new, empty one. */
 struct draft *job_draft(struct job *job, bool fresh);
 void draft_release(struct draft **draft);
+/* For a describe(): a reference to a draft, or NULL. */
+void keep_draft(struct fields *fields, struct draft **draft);
 /* Adds to the draft, and runs it if a line `run` is among the data. */
 int job_write(struct job *job, struct draft *draft, const char *data, size_t size,
               struct writer writer, struct error *error);
@@ -66,6 +71,11 @@ void job_fail(struct job *job, const char *reason, struct buffer *failures);
 
 /* Fails the jobs that use the adapter or have ranks on it. */
 void jobs_lose_adapter(const struct adapter *adapter, const char *reason);
+
+void drafts_restore(void);
+void jobs_restore(void);
+/* Fails the jobs that were running under the last server. */
+void jobs_resume(void);
 
 struct job_totals {
     uint64_t done, failed, bytes_read;

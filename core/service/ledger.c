@@ -91,6 +91,7 @@ void residence_let_go(struct residence *residence)
 {
     if (residence->let_go)
         return;
+    record_touch(&residence->record);
     residence->let_go = true;
     close_fd(&residence->fd);
     workers_release(residence->id);
@@ -110,5 +111,33 @@ void residence_release(struct residence *residence)
         return;
     residence->adapter->resident -= residence->size;
     REMOVE(residences, residence);
+    record_forget(&residence->record);
     free(residence);
+}
+
+static void describe(struct record *record, struct fields *fields)
+{
+    struct residence *residence = CONTAINER(record, struct residence, record);
+    KEEP(fields, residence->size);
+    KEEP_LINK(fields, residence->adapter, item.record);
+    KEEP(fields, residence->job);
+    keep_descriptor(fields, &residence->fd);
+    KEEP(fields, residence->let_go);
+}
+
+static const struct record_type residence_type = {RECORD_RESIDENCE, describe};
+
+void residence_keep(struct residence *residence)
+{
+    record_keep(&residence->record, &residence_type);
+}
+
+void ledger_restore(void)
+{
+    while (records_remain(&residence_type)) {
+        struct residence *residence = *PUSH(residences, NEW(struct residence, 1));
+        record_restore(&residence->record, &residence_type);
+        residence->id = ++last_id;
+        residence->adapter->resident += residence->size;
+    }
 }

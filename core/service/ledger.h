@@ -11,6 +11,7 @@ struct residence {
     int fd; /* -1 before it is allocated, and after the daemon has let go */
     bool let_go;
     size_t references;
+    struct record record;
 };
 
 /* What a rank of `span` bytes takes on the adapter. */
@@ -30,3 +31,7 @@ void residence_let_go(struct residence *residence);
 /* Lets go of all that is on the adapter, even what only open files still hold. */
 void ledger_let_go(const struct adapter *adapter);
 void residence_release(struct residence *residence);
+
+/* From now on the memory outlives the server. Whoever restores a link to it takes a reference. */
+void residence_keep(struct residence *residence);
+void ledger_restore(void);

@@ -19,6 +19,7 @@ static struct census found, on_bus;
 static struct digest last_signs;
 static bool wanted_again;
 static uint64_t burst_start, finished;
+static struct record rescans_record;
 
 static void on_quiet(struct timer *timer)
 {
@@ -52,6 +53,7 @@ static void finish(void)
     child_stop(&probe);
     adapters_apply(&found, &on_bus);
     finished++;
+    record_touch(&rescans_record);
     if (wanted_again)
         rescan_now();
     adapters_check_settled();
@@ -124,6 +126,18 @@ static void on_period(struct timer *timer)
     if (!digest_equal(&signs, &last_signs) || (hopeful && ++periods % PERIODS_BETWEEN_RETRIES == 0))
         rescan_soon();
     timer_start(timer, PERIOD);
+}
+
+static void describe(struct record *record, struct fields *fields)
+{
+    (void)record;
+    KEEP(fields, finished);
+}
+
+void rescan_restore(void)
+{
+    static const struct record_type type = {RECORD_RESCANS, describe};
+    record_restore_or_keep(&rescans_record, &type);
 }
 
 void rescan_start(void (*list)(struct census *census))

@@ -5,6 +5,7 @@
 
 /* `list_pci` appends a row for each GPU on the PCI bus. It must be quick. */
 void rescan_start(void (*list_pci)(struct census *census));
+void rescan_restore(void);
 void rescan_now(void);
 /* Calls in a burst lead to one census. */
 void rescan_soon(void);

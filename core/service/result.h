@@ -6,6 +6,7 @@
 #include "core/opener/companions.h"
 #include "core/plan/board.h"
 #include "core/service/ledger.h"
+#include "core/service/records.h"
 
 struct resident_rank {
     struct residence *residence;
@@ -18,6 +19,7 @@ struct resident_rank {
 
 struct result {
     size_t references;
+    struct record record;
     enum op op;
     enum algorithm hash;
     char route[MAX_NAME_LENGTH + 1];

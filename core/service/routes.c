@@ -19,7 +19,23 @@ struct calibration {
 };
 
 static struct named_route *default_route;
-static struct choice derived_from;
+
+static void describe(struct record *record, struct fields *fields)
+{
+    struct named_route *named = CONTAINER(record, struct named_route, item.record);
+    bool has_route = named->route;
+    item_describe(&named->item, fields);
+    keep_text(fields, &named->text);
+    keep_error(fields, &named->defect);
+    KEEP(fields, has_route);
+    if (!is_restoring(fields) || !has_route)
+        return;
+    named->route = NEW(struct route, 1);
+    if (route_parse(named->text.data, named->text.size, store_key(), named->route, &named->defect))
+        free(TAKE(named->route));
+}
+
+static const struct record_type route_type = {RECORD_ROUTE, describe};
 
 static int check_live(const struct route *route, struct error *error)
 {
@@ -61,7 +77,7 @@ static int install(struct named_route *named, const struct route *route, struct 
         TRY(store_save_route(named->item.name, &text, error));
     free(named->route);
     named->route = duplicate(route, sizeof(*route));
-    buffer_cut(&named->text, 0);
+    record_cut_text(&named->item.record, 0, &named->text, 0);
     buffer_add(&named->text, text.data, text.size);
     error_clear(&named->defect);
     judge(named);
@@ -127,16 +143,18 @@ static void explain_no_default(struct error *error)
 static void derive_default(void)
 {
     struct choice choice = {0};
-    bool being_timed = false;
+    bool being_timed = false, same = true;
     EACH_ADAPTER (adapter) {
-        if (!adapter_is_live(adapter) || !adapter_is_default(adapter))
-            continue;
-        being_timed |= !adapter->timing.trial_count;
-        if (adapter->timing.trial_count && choice.count < MAX_DEVICES)
+        bool wanted = adapter_is_live(adapter) && adapter_is_default(adapter);
+        bool chosen = wanted && adapter->timing.trial_count && choice.count < MAX_DEVICES;
+        being_timed |= wanted && !adapter->timing.trial_count;
+        if (chosen)
             choice.adapters[choice.count++] = adapter;
+        same &= chosen == adapter->is_in_default;
+        adapter->is_in_default = chosen;
+        record_touch(&adapter->item.record);
     }
-    bool same = memcmp(&choice, &derived_from, sizeof(choice)) == 0;
-    derived_from = choice;
+    record_touch(&default_route->item.record);
     struct error error;
     if (choice.count && !same && install_choice(default_route, &choice, &error) < 0)
         default_route->defect = error;
@@ -154,7 +172,7 @@ void routes_refresh(void)
 static struct named_route *add(const char *name)
 {
     struct named_route *named = NEW(struct named_route, 1);
-    item_add(&named->item, ITEM_ROUTE, name);
+    item_add(&named->item, ITEM_ROUTE, name, &route_type);
     return named;
 }
 
@@ -172,8 +190,14 @@ static void add_saved(const char *name, const struct buffer *text, const char *p
         named->route = TAKE(route);
 }
 
-void routes_start(void)
+void routes_restore(void)
 {
+    while (records_remain(&route_type))
+        record_restore(&NEW(struct named_route, 1)->item.record, &route_type);
+    if (items[ITEM_ROUTE].list.count) {
+        default_route = as_route(items[ITEM_ROUTE].list.at[0]);
+        return;
+    }
     default_route = add("default");
     store_each_route(add_saved);
 }

@@ -20,7 +20,8 @@ static inline struct named_route *as_route(const struct item *item)
     return CONTAINER(item, struct named_route, item);
 }
 
-void routes_start(void);
+/* From the records, or for the first server from the state directory. */
+void routes_restore(void);
 /* Holds every route against the adapters, and derives `default` again if they have changed. */
 void routes_refresh(void);
 

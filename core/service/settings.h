@@ -6,6 +6,7 @@
 
 #include "core/hash/sha256.h"
 
+/* The keeper may be an older program: add members at the end, and let 0 mean the default. */
 struct settings {
     char mountpoint[PATH_MAX], state_directory[PATH_MAX];
     dev_t device; /* of the mount */
@@ -13,6 +14,10 @@ struct settings {
     bool has_cluster_key;
     struct secret cluster_key;
     uint64_t memory_limit; /* UINT64_MAX for none */
+    char rescan_on[256];
+    char program[PATH_MAX]; /* the path that it was started by */
+    double mounted;         /* Unix time */
+    bool allow_root;
 };
 
 extern struct settings settings;

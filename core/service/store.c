@@ -9,6 +9,7 @@
 #include "core/base/text.h"
 #include "core/manifest/manifest.h"
 #include "core/route/route.h"
+#include "core/service/records.h"
 
 #define ROUTE_SUFFIX ".json"
 enum { HEX_FIELD = 2 * sizeof(struct digest) + 1 };
@@ -119,10 +120,8 @@ static int load_key(const char *directory, struct error *error)
     return 0;
 }
 
-int store_open(const char *directory, struct error *error)
+static int prepare(const char *directory, struct error *error)
 {
-    routes_path = path_join(directory, "routes");
-    pairs_path = path_join(directory, "known-digests");
     int result = make_directories(directory, 0700);
     if (result == 0)
         result = make_directories(routes_path, 0700);
@@ -133,7 +132,24 @@ int store_open(const char *directory, struct error *error)
                     "cannot write to the state directory %s: %s; choose another "
                     "with --state-dir",
                     directory, strerror(-result));
-    TRY(load_key(directory, error));
+    return load_key(directory, error);
+}
+
+static void describe_key(struct record *record, struct fields *fields)
+{
+    (void)record;
+    KEEP(fields, key);
+}
+
+int store_open(const char *directory, struct error *error)
+{
+    static const struct record_type type = {RECORD_KEY, describe_key};
+    static struct record record;
+    routes_path = path_join(directory, "routes");
+    pairs_path = path_join(directory, "known-digests");
+    /* Whatever has become of the directory since the mount began must not end it. */
+    if (!record_restore_or_keep(&record, &type))
+        TRY(prepare(directory, error));
     load_pairs();
     return 0;
 }

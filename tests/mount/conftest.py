@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import checkpoints
 import pytest
 from harness import BUILD, ROOT, FakeGpus, Mount
 
@@ -28,15 +29,16 @@ def require_gpu():
     require_kernels()
 
 
-def start_backend(backend, folder, *options):
+def start_backend(backend, folder, *options, env=None, **settings):
     if backend == "host":
-        mount = Mount(folder, "--host-adapters", "1", *options)
+        mount = Mount(folder, "--host-adapters", "1", *options, env=env, **settings)
     elif backend == "gpu":
         require_gpu()
-        mount = Mount(folder, *options)
+        mount = Mount(folder, *options, env=env, **settings)
     else:
         require_kernels()
-        mount = Mount(folder, *options, env=FakeGpus(folder / "gpus", 1).env)
+        env = {**FakeGpus(folder / "gpus", 1).env, **(env or {})}
+        mount = Mount(folder, *options, env=env, **settings)
     mount.backend = backend
     return mount
 
@@ -99,3 +101,8 @@ def start(tmp_path):
 def gpus(tmp_path):
     require_kernels()
     return FakeGpus(tmp_path / "gpus", 1, 2, 3)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return checkpoints.small(tmp_path / "m.safetensors")

@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import signal
+import socket
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -54,6 +56,47 @@ def open_files(pid):
             with contextlib.suppress(OSError):
                 found.append(os.readlink(fd))
     return found
+
+
+@contextlib.contextmanager
+def stalled(mount, model):
+    """A job that has its plan and cannot go on, because the workers are stopped."""
+    workers, held = mount.processes("worker"), mount.resident()
+    for pid in workers:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        job = mount.run(model)
+        until(lambda: mount.resident() > held)
+        yield job
+    finally:
+        for pid in set(workers) & set(mount.processes("worker")):
+            os.kill(pid, signal.SIGCONT)
+
+
+def blocked_cat(path):
+    cat = subprocess.Popen(
+        ["cat", path], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    )
+    until(lambda: str(path) in open_files(cat.pid))
+    return cat
+
+
+def take_descriptors(job, version=1):
+    lease = socket.socket(socket.AF_UNIX)
+    directory = os.open(job, os.O_PATH)
+    lease.connect(f"/proc/self/fd/{directory}/attach")
+    os.close(directory)
+    lease.sendall(struct.pack("<4I", 0x53464853, version, 0, 0))
+    reply, fds, _, _ = socket.recv_fds(lease, 1024, 2)
+    return lease, reply, fds
+
+
+def run(*command, **settings):
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **settings)
+
+
+def is_mounted(path):
+    return f" {path} " in Path("/proc/self/mountinfo").read_text()
 
 
 class Item:
@@ -112,15 +155,13 @@ class Job(Item):
 
 
 class Mount:
-    exit_status = 0
-
-    def __init__(self, folder, *options, env=None, prefix=()):
+    def __init__(self, folder, *options, env=None, prefix=(), program=BUILD / "shardfs"):
         self.path, self.state_dir, self.log = folder / "mnt", folder / "state", folder / "log"
         self.path.mkdir(parents=True, exist_ok=True)
         self.env = {**os.environ, **(env or {})}
         command = [
             *prefix,
-            BUILD / "shardfs",
+            program,
             "-f",
             "--state-dir",
             self.state_dir,
@@ -136,17 +177,29 @@ class Mount:
         return self.path / name
 
     def kill(self):
-        """Ends the server and every helper at once. The keeper then unmounts."""
+        """Ends the server and every helper at once, and has the keeper unmount."""
+        self.process.send_signal(signal.SIGSTOP)
         for pid in self.processes():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        self.exit_status = 1
+        self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         self.process.wait(30)
+
+    def kill_server(self):
+        """Returns once the next server answers."""
+        (server,) = until(lambda: self.processes("server"))
+        os.kill(server, signal.SIGKILL)
+        until(lambda: not is_alive(server))
+        text(self / "version")
+
+    def restart(self):
+        (self / "ctl").write_text("restart\n")
 
     def stop(self):
         if self.process.poll() is None:
             self.process.terminate()
-        assert self.process.wait(30) == self.exit_status, self.log.read_text()
+        assert self.process.wait(30) == 0, self.log.read_text()
         assert (
             "Sanitizer" not in self.log.read_text() and "runtime error" not in self.log.read_text()
         ), self.log.read_text()

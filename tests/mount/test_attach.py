@@ -6,8 +6,6 @@ import fcntl
 import gc
 import mmap
 import os
-import socket
-import struct
 import subprocess
 import threading
 from pathlib import Path
@@ -18,7 +16,7 @@ import safetensors.torch
 import shardfs
 import torch
 from checkpoints import MIB, tensor
-from harness import BUILD, ROOT, text, until
+from harness import BUILD, ROOT, take_descriptors, text, until
 from models import hub_model
 
 
@@ -120,16 +118,6 @@ def test_writing_to_host_tensors_is_private(host, tmp_path):
         "uint8",
         (3,),
     )
-
-
-def take_descriptors(job, version=1):
-    lease = socket.socket(socket.AF_UNIX)
-    directory = os.open(job, os.O_PATH)
-    lease.connect(f"/proc/self/fd/{directory}/attach")
-    os.close(directory)
-    lease.sendall(struct.pack("<4I", 0x53464853, version, 0, 0))
-    reply, fds, _, _ = socket.recv_fds(lease, 1024, 2)
-    return lease, reply, fds
 
 
 def test_host_memory_is_sealed(host, tmp_path):

@@ -2,25 +2,27 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import checkpoints as ck
 import pytest
-from harness import BUILD, ROOT, Mount, descendants, is_alive, open_files, text, until
+from harness import (
+    BUILD,
+    ROOT,
+    Mount,
+    descendants,
+    is_alive,
+    is_mounted,
+    open_files,
+    run,
+    text,
+    until,
+)
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 SUBMIT = 'mkdir "$1"; printf "%s\\n" "$2" run > "$1/manifest"; cat "$1/wait"'
-
-
-def run(*command, **settings):
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **settings)
-
-
-def is_mounted(path):
-    return f" {path} " in Path("/proc/self/mountinfo").read_text()
 
 
 @as_root

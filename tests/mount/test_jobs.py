@@ -1,6 +1,5 @@
 """Writing manifests, finding files, and a job's states."""
 
-import contextlib
 import errno
 import json
 import os
@@ -10,12 +9,7 @@ import subprocess
 import checkpoints as ck
 import pytest
 from checkpoints import tensor
-from harness import open_files, text, until
-
-
-@pytest.fixture
-def model(tmp_path):
-    return ck.small(tmp_path / "m.safetensors")
+from harness import blocked_cat, stalled, text
 
 
 def shell(script, job, *arguments, **settings):
@@ -232,29 +226,6 @@ def test_bad_names_are_refused(host, name):
         with pytest.raises(OSError) as refusal:
             (host / folder / name).mkdir()
         assert refusal.value.errno == errno.EINVAL
-
-
-@contextlib.contextmanager
-def stalled(mount, model):
-    """A job that has its plan and cannot go on, because the workers are stopped."""
-    workers, held = mount.processes("worker"), mount.resident()
-    for pid in workers:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        job = mount.run(model)
-        until(lambda: mount.resident() > held)
-        yield job
-    finally:
-        for pid in set(workers) & set(mount.processes("worker")):
-            os.kill(pid, signal.SIGCONT)
-
-
-def blocked_cat(path):
-    cat = subprocess.Popen(
-        ["cat", path], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    )
-    until(lambda: str(path) in open_files(cat.pid))
-    return cat
 
 
 def test_wait_blocks_and_can_be_interrupted(host, model):

@@ -1,0 +1,30 @@
+/* The FUSE connection, with every request applied exactly once however the server ends.
+ *
+ * The kernel delivers a request straight into memory that the keeper holds, and one that is not
+ * answered in its own turn becomes a record. An answer that tells of a change is committed with
+ * that change before it is sent. So the next server finds each request either answered or not
+ * begun, and needs no help from the kernel. Server only. */
+#pragma once
+
+#include "core/service/records.h"
+#include "fs/fuse.h"
+
+/* A request that waits for its answer. It is freed by that answer. */
+struct request {
+    struct record record;
+    struct buffer bytes;
+    uint32_t replays;
+    uint64_t progress; /* for its handler to note how far it has come; 0 at first */
+};
+
+/* Takes `fuse`. Restores the records, but handles nothing yet. */
+int channel_open(int fuse, const struct fuse_lowlevel_ops *operations, struct error *error);
+/* Answers or handles what the last server left, and starts listening. The loop ends, with
+ * EXIT_SUCCESS, when the connection does. */
+void channel_resume(void);
+
+/* For a handler: the request in hand. */
+struct request *channel_request(void);
+/* For the handler of a poll: the number by which the kernel knows the file's pollers. */
+uint64_t channel_pollers(void);
+void channel_wake(uint64_t pollers);
