@@ -28,6 +28,7 @@ subdir('client')
 subdir('udev')
 subdir('fs')
 shardfs = executable('shardfs', dependencies: fs, install: true)
+subdir('packaging')
 
 criterion = dependency('criterion', required: get_option('tests'))
 if criterion.found()

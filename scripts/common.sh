@@ -7,12 +7,14 @@ venv=${XDG_CACHE_HOME:-$HOME/.cache}/shardfs/venv
 
 # shellcheck disable=SC2034 # for the scripts that source this
 build_packages=(gcc g++ meson ninja-build pkg-config python3 fuse3 libfuse3-dev liburing-dev
-    libudev-dev libjansson-dev libssl-dev libvulkan-dev libdlpack-dev libopenblas-dev)
+    libudev-dev libjansson-dev libssl-dev libvulkan-dev libdlpack-dev libopenblas0 lowdown)
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
 
 apt_get() {
-    local sudo=()
-    [ "$(id -u)" = 0 ] || sudo=(sudo)
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq "$@" >&2
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq "$@" >&2
 }
 
 install_packages() {

@@ -1,0 +1,30 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  check:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    container:
+      image: debian:12
+      # The tests mount FUSE filesystems and make namespaces.
+      options: --privileged --init
+    steps:
+      - name: Install git, so that the checkout is a repository
+        run: |
+          apt-get update
+          apt-get install -y --no-install-recommends git ca-certificates
+          git config --system --add safe.directory '*'
+      - uses: actions/checkout@v4
+      - run: .ci/run
