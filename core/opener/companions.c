@@ -26,14 +26,18 @@ int companions_pack(const struct view *view, const char *directory)
     AUTO_BUFFER pack = {0};
     AUTO_NAMES names = {0};
     buffer_extend(&pack, sizeof(table));
-    if (directory)
-        view_list(view, *directory ? directory : ".", &names);
+    int result = directory ? view_list(view, *directory ? directory : ".", &names) : 0;
+    if (result < 0 && !view_is_absent(result))
+        return result;
     EACH (name, names.list) {
         if (table.count == MAX_COMPANIONS || !is_companion(*name))
             continue;
         AUTO_FREE char *path = path_join(directory, *name);
         size_t start = pack.size;
-        if (view_read(view, path, MAX_PACK_BYTES - start, &pack) < 0) {
+        result = view_read(view, path, MAX_PACK_BYTES - start, &pack);
+        if (result < 0 && result != -EFBIG && !view_is_absent(result))
+            return result;
+        if (result < 0) {
             buffer_cut(&pack, start);
             continue;
         }

@@ -15,5 +15,6 @@ struct companions {
     } files[MAX_COMPANIONS];
 };
 
-/* Returns the pack. A file that the caller cannot read is left out. For the opener. */
+/* Returns the pack. A file that is closed to the caller, or does not fit, is left out; one that
+ * cannot be read for another reason is an error. For the opener. */
 int companions_pack(const struct view *view, const char *directory);

@@ -15,6 +15,6 @@ struct fed_file {
 /* For the opener: answers until the socket is closed. */
 void feed_serve(int socket, const struct view *view, const struct plan *plan);
 
-/* For a worker: fills `files`, with errors if the opener has gone. */
+/* For a worker: fills `files`, with -EPIPE if the opener has gone. */
 void feed_fetch(int socket, const uint32_t *shards, size_t count, bool with_direct,
                 struct fed_file *files);

@@ -181,7 +181,11 @@ static void list_path(struct listing *listing, const char *path)
         return;
     }
     AUTO_NAMES matches = {0};
-    view_glob(listing->view, path, &matches);
+    result = view_glob(listing->view, path, &matches);
+    if (result < 0) {
+        list_problem(listing, path, view_cause(result));
+        return;
+    }
     if (!matches.list.count) {
         AUTO_FREE char *cause = format("no file matches this pattern%s", explain_slip(path));
         list_problem(listing, path, cause);

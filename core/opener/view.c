@@ -12,6 +12,8 @@
 #define NOT_REGULAR EBADFD
 #define NO_CWD ENOLINK
 
+enum { MAX_GLOB_ENTRIES = 1 << 21 };
+
 const char *view_cause(int result)
 {
     switch (-result) {
@@ -25,9 +27,21 @@ const char *view_cause(int result)
         return "openat2 is unavailable; shardfs needs Linux 5.6";
     case EFBIG:
         return "it is larger than the limit for a file of its kind";
+    case E2BIG:
+        return "the pattern searches more than the limit of 2097152 directory entries";
     default:
         return strerror(-result);
     }
+}
+
+bool view_is_absent(int result)
+{
+    static const int causes[] = {ENOENT, ENOTDIR, EISDIR,  ELOOP,
+                                 EACCES, EPERM,   EDEADLK, NOT_REGULAR};
+    for (size_t i = 0; i < COUNT(causes); i++)
+        if (result == -causes[i])
+            return true;
+    return false;
 }
 
 void names_free(struct names *names)
@@ -120,18 +134,36 @@ int view_list(const struct view *view, const char *path, struct names *names)
 }
 
 /* glob(3) passes no context to its callbacks. */
-static _Thread_local const struct view *globbing;
+static _Thread_local struct globbing {
+    const struct view *view;
+    size_t entries;
+    int failure;
+} globbing;
+
+/* As in a shell, what is absent or closed to the caller is no match. Any other failure could hide
+ * one, and ends the search. */
+static void glob_met(int result)
+{
+    if (result < 0 && !globbing.failure && !view_is_absent(result))
+        globbing.failure = result;
+    errno = -result;
+}
 
 static void *glob_open(const char *path)
 {
     DIR *directory = NULL;
-    errno = -view_open_directory(globbing, path, &directory);
+    glob_met(globbing.failure ? globbing.failure
+                              : view_open_directory(globbing.view, path, &directory));
     return directory;
 }
 
 static struct dirent *glob_read(void *directory)
 {
-    return readdir(directory);
+    errno = ++globbing.entries > MAX_GLOB_ENTRIES ? E2BIG : 0;
+    struct dirent *entry = errno ? NULL : readdir(directory);
+    if (!entry)
+        glob_met(-errno);
+    return entry;
 }
 
 static void glob_close(void *directory)
@@ -141,10 +173,11 @@ static void glob_close(void *directory)
 
 static int glob_stat_with(const char *path, int flags, struct stat *status)
 {
-    AUTO_CLOSE int fd = view_open(globbing, path, O_PATH | flags);
+    AUTO_CLOSE int fd =
+        globbing.failure ? globbing.failure : view_open(globbing.view, path, O_PATH | flags);
     if (fd >= 0)
         return fstat(fd, status);
-    errno = -fd;
+    glob_met(fd);
     return -1;
 }
 
@@ -158,20 +191,20 @@ static int glob_lstat(const char *path, struct stat *status)
     return glob_stat_with(path, O_NOFOLLOW, status);
 }
 
-void view_glob(const struct view *view, const char *pattern, struct names *paths)
+int view_glob(const struct view *view, const char *pattern, struct names *paths)
 {
     glob_t found = {.gl_opendir = glob_open,
                     .gl_readdir = glob_read,
                     .gl_closedir = glob_close,
                     .gl_stat = glob_stat,
                     .gl_lstat = glob_lstat};
-    globbing = view;
+    globbing = (struct globbing){view};
     int result = glob(pattern, GLOB_ALTDIRFUNC | GLOB_NOSORT, NULL, &found);
-    globbing = NULL;
     if (result == GLOB_NOSPACE)
         out_of_memory();
     for (size_t i = 0; result == 0 && i < found.gl_pathc; i++)
         PUSH(paths->list, format("%s", found.gl_pathv[i]));
     globfree(&found);
     SORT(paths->list, compare_strings);
+    return globbing.failure;
 }

@@ -30,7 +30,9 @@ int view_read_link(const struct view *view, const char *path, struct buffer *out
 int view_open_directory(const struct view *view, const char *path, DIR **directory);
 /* These give sorted results: a directory's names, and a pattern's paths. */
 int view_list(const struct view *view, const char *path, struct names *names);
-void view_glob(const struct view *view, const char *pattern, struct names *paths);
+int view_glob(const struct view *view, const char *pattern, struct names *paths);
 
+/* Whether a result says that the caller has no such file, and not that looking for it failed. */
+bool view_is_absent(int result);
 /* Words for any result of these calls. */
 const char *view_cause(int result);

@@ -143,3 +143,14 @@ def test_the_number_of_jobs(start):
     (jobs / "0").rmdir()
     (jobs / "more").mkdir()
     assert len(os.listdir(jobs)) == 16384
+
+
+def test_the_search_of_a_glob(host, tmp_path):
+    def search(folders):
+        for number in range(folders):
+            (tmp_path / str(number)).mkdir(exist_ok=True)
+        return host.run("op=digest", f"{tmp_path}/*/../f*")
+
+    (tmp_path / "f").touch()
+    assert len(search(1440).done().result["shards"]) == 1440
+    assert "limit of 2097152 directory entries" in search(1450).failure()
