@@ -15,7 +15,8 @@ enum { SPLIT_NONE = INT_MAX, DEFAULT_TIMEOUT = 120 };
 
 struct split {
     const char *pattern;
-    int dim; /* counts from the end if it is negative */
+    int dim;        /* counts from the end if it is negative */
+    size_t literal; /* how many bytes the pattern starts with that match only themselves */
 };
 
 struct source {

@@ -126,9 +126,10 @@ static int add_split(struct manifest *manifest, char *value, struct error *error
     if (manifest->splits.count == MAX_PATTERNS)
         return FAIL(error, EINVAL, "the limit is %d patterns", MAX_PATTERNS);
     *colon = '\0';
-    PUSH(manifest->splits, (struct split){trim(value), none          ? SPLIT_NONE
-                                                       : *dim == '-' ? -(int)magnitude
-                                                                     : (int)magnitude});
+    const char *pattern = trim(value);
+    int number = *dim == '-' ? -(int)magnitude : (int)magnitude;
+    PUSH(manifest->splits,
+         (struct split){pattern, none ? SPLIT_NONE : number, strcspn(pattern, "*?[\\")});
     return 0;
 }
 
@@ -182,7 +183,7 @@ static const struct option {
 } options[] = {
     {"op", set_op, ANY},
     {"route", set_route, ANY},
-    {"adapters", set_adapters, FILES},
+    {"adapters", set_adapters, ANY},
     {"sums", add_sums, FILES, true},
     {"only", add_only, LOAD, true, true},
     {"format", set_format, LOAD},

@@ -8,7 +8,7 @@ static void blank_non_finite(char *text)
 {
     static const char *const words[] = {"Infinity", "NaN"};
     for (size_t i = 0; i < COUNT(words); i++)
-        for (char *at; (at = strstr(text, words[i]));)
+        for (char *at = text; (at = strstr(at, words[i]));)
             *(char *)memset(at, ' ', strlen(words[i])) = '0';
 }
 

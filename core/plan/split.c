@@ -126,7 +126,8 @@ static int follow_rule(struct splitter *splitter, const struct rule *rule, uint6
 static const struct split *find_split(const struct manifest *manifest, const char *name)
 {
     EACH (split, manifest->splits)
-        if (fnmatch(split->pattern, name, 0) == 0)
+        if (strncmp(split->pattern, name, split->literal) == 0 &&
+            fnmatch(split->pattern, name, 0) == 0)
             return split;
     return NULL;
 }
@@ -215,10 +216,11 @@ static int split_with_layer(struct splitter *splitter, const struct stored_tenso
     const struct catalog *catalog = splitter->catalog;
     const char *name = stored_name(catalog, tensor), *dot = strrchr(name, '.'),
                *last = dot ? dot + 1 : name, *unused;
-    bool is_scale = is_any_of(last, scales, COUNT(scales)),
-         is_split = find_split(splitter->manifest, name);
-    bool is_bias = !is_split && equal(last, "bias") && find_rule(splitter->model, name, &unused);
-    bool is_other = !is_split && is_any_of(last, others, COUNT(others));
+    bool is_scale = is_any_of(last, scales, COUNT(scales));
+    bool is_bias = equal(last, "bias") && find_rule(splitter->model, name, &unused);
+    bool is_other = is_any_of(last, others, COUNT(others));
+    if ((is_bias || is_other) && find_split(splitter->manifest, name))
+        is_bias = is_other = false;
     AUTO_FREE char *sibling =
         is_scale || is_bias || is_other ? format("%.*sweight", (int)(last - name), name) : NULL;
     const struct stored_tensor *weight =
