@@ -1,4 +1,5 @@
 subdir('drivers')
+subdir('fuzz')
 executable('attach_probe', 'mount/attach_probe.c', link_with: libshardfs, include_directories: top)
 
 unit_sources = files(

@@ -12,6 +12,7 @@ enum fault_kind { FAULT_NONE, FAULT_ALLOCATION, FAULT_READ, FAULT_DRIVER_CALL };
 
 struct faults {
     _Atomic int64_t kind, left; /* the operation that takes `left` from 1 to 0 fails */
+    int64_t pid;                /* or 0 for any process in the role */
     char role[16];
     char victim[64]; /* the function that failed */
 };
@@ -36,7 +37,8 @@ static inline const char *role_in(int argc, char **argv)
 static inline bool fault_is_due(struct faults *faults, const char *role, enum fault_kind kind,
                                 const char *function)
 {
-    if (!faults || faults->kind != kind || !equal(faults->role, role) || faults->left-- != 1)
+    if (!faults || faults->kind != kind || !equal(faults->role, role) ||
+        (faults->pid && faults->pid != getpid()) || faults->left-- != 1)
         return false;
     strncpy(faults->victim, function, sizeof(faults->victim) - 1);
     return true;
