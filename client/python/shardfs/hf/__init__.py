@@ -111,7 +111,7 @@ def _main_dtype(stages: Stages) -> torch.dtype:
 
 
 def _describe(model: Any, job: Job) -> None:
-    """Sets what from_pretrained takes from a model's folder. Pipelines find the tokenizer by it."""
+    """Sets what from_pretrained takes from a model's folder."""
     model.name_or_path = model.config.name_or_path = str(job.files)
     if model.can_generate() and (job.files / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(job.files)
