@@ -2,7 +2,8 @@ foreach name, source : {'cuda': 'cuda.c', 'nvidia-ml': 'nvml.c'}
   shared_library(name, source, 'scenario.c', soversion: '1', dependencies: core)
 endforeach
 
-# It runs before a sanitizer's runtime has started, so it is never instrumented.
+# These run before a sanitizer's runtime has started, so they are never instrumented.
+shared_library('leaks', 'leaks.c', override_options: ['b_sanitize=none'])
 shared_library(
   'faults', 'faults.c',
   include_directories: top,

@@ -1,0 +1,57 @@
+"""The pytest plugin of scripts/sanitize: any process's report fails the test that was running."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from harness import DRIVERS, Mount, is_alive, until
+
+REPORTS = Path(os.environ["SHARDFS_REPORTS"])
+seen = set()
+start, stop = Mount.__init__, Mount.stop
+
+
+def start_with_leak_checks(mount, *options, env=None, **settings):
+    env = dict(env or {})
+    env["LD_PRELOAD"] = f"{env.get('LD_PRELOAD', '')} {DRIVERS / 'libleaks.so'}".strip()
+    start(mount, *options, env=env, **settings)
+
+
+def check_for_leaks(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    caught = int(status.split("SigCgt:")[1].split()[0], 16) >> (signal.SIGRTMIN - 1) & 1
+    if not caught or "(stopped)" in status:
+        return
+    answers = []
+    signal.signal(signal.SIGRTMIN, lambda *_: answers.append(pid))
+    os.kill(pid, signal.SIGRTMIN)
+    until(lambda: answers or not is_alive(pid), 120)
+
+
+def stop_after_leak_checks(mount):
+    try:
+        for role in ("server", "worker", "monitor"):
+            for pid in mount.processes(role):
+                with contextlib.suppress(OSError):
+                    check_for_leaks(pid)
+    finally:
+        stop(mount)
+
+
+if "ASAN_OPTIONS" in os.environ:
+    Mount.__init__, Mount.stop = start_with_leak_checks, stop_after_leak_checks
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    try:
+        return (yield)
+    finally:
+        fresh = set(REPORTS.iterdir()) - seen
+        seen.update(fresh)
+        if fresh:
+            pytest.fail(
+                "\n".join(path.read_text(errors="replace") for path in fresh), pytrace=False
+            )
