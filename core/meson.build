@@ -1,7 +1,7 @@
 sources = []
 foreach folder : [
-  'base', 'hash', 'census', 'route', 'manifest', 'shard', 'plan',
-  'opener', 'backend', 'worker', 'mesh', 'compute', 'service',
+  'base', 'hash', 'census', 'route', 'manifest', 'shard', 'plan', 'lora',
+  'opener', 'backend', 'launch', 'worker', 'mesh', 'compute', 'service',
 ]
   subdir(folder)
 endforeach
@@ -38,8 +38,8 @@ if host_machine.cpu_family() == 'x86_64'
 endif
 loops = [
   static_library(
-    'host_batch', 'backend/host_batch.c',
-    c_args: ['-O3', '-fno-trapping-math'], include_directories: top,
+    'host_loops', 'backend/host_batch.c', 'launch/host_loops.c',
+    c_args: ['-O3', '-fno-trapping-math', '-fno-math-errno'], include_directories: top,
   ),
 ]
 foreach width, flags : widths
@@ -53,7 +53,8 @@ libraries = system + [dependency('jansson'), dependency('openssl'), dependency('
 core = declare_dependency(
   link_with: static_library(
     'core', sources, kernels_image,
-    c_args: nvcc.found() ? ['-DKERNELS_FILE="@0@"'.format(kernels.full_path())] : [],
+    c_args: ['-DSOURCE_ROOT="@0@"'.format(meson.project_source_root())]
+      + (nvcc.found() ? ['-DKERNELS_FILE="@0@"'.format(kernels.full_path())] : []),
     link_whole: loops,
     include_directories: top,
     dependencies: libraries,

@@ -42,6 +42,8 @@ struct backend {
     uint32_t piece_bytes; /* a power of two, from TILE_BYTES to PIECE_BYTES */
     bool is_host;         /* work is done when submit() returns, and frozen memory cannot change */
 
+    const struct arithmetic *arithmetic;
+
     int (*open)(const struct exposure *device, struct runtime **runtime, struct error *error);
     void (*close)(struct runtime *runtime);
     int (*enter)(struct runtime *runtime, struct error *error);
@@ -55,9 +57,9 @@ struct backend {
     void (*release)(struct memory *memory);
     /* Ends writing, as far as the device can enforce that. */
     int (*freeze)(struct memory *memory, struct error *error);
+    /* These two are for region.c. */
     int (*download)(const struct memory *memory, uint64_t offset, size_t size, void *into,
                     struct error *error);
-
     int (*upload)(struct memory *memory, uint64_t offset, size_t size, const void *from,
                   struct error *error);
     /* Spreads `rows` consecutive runs of `width` bytes out, `pitch` apart, within the device. */

@@ -6,6 +6,7 @@
 #include "core/base/system.h"
 #include "core/base/text.h"
 #include "core/census/cuda_discovery.h"
+#include "core/launch/arithmetic.h"
 
 struct cuda_queue {
     struct queue base;
@@ -51,15 +52,15 @@ static int select_device(struct cuda_runtime *cuda, const struct exposure *wante
 
 static int start(struct cuda_runtime *cuda, const struct exposure *wanted, struct error *error)
 {
-    cu_module module;
     STEP("initialize_driver", cuInit, 0);
     TRY(select_device(cuda, wanted, error));
     STEP("create_client", cuDevicePrimaryCtxRetain, &cuda->context, cuda->device);
     STEP("make_current", cuCtxSetCurrent, cuda->context);
-    STEP("load_kernels", cuModuleLoadData, &module, cuda_kernels);
-    STEP("load_kernels", cuModuleGetFunction, &cuda->run_batch, module, "run_batch");
-    STEP("load_kernels", cuModuleGetFunction, &cuda->hash_memory, module, "hash_memory");
-    STEP("load_kernels", cuModuleGetFunction, &cuda->copy_rows, module, "copy_rows");
+    STEP("load_kernels", cuModuleLoadData, &cuda->module, cuda_kernels);
+    STEP("load_kernels", cuModuleGetFunction, &cuda->run_batch, cuda->module, "run_batch");
+    STEP("load_kernels", cuModuleGetFunction, &cuda->hash_memory, cuda->module, "hash_memory");
+    STEP("load_kernels", cuModuleGetFunction, &cuda->copy_rows, cuda->module, "copy_rows");
+    STEP("create_stream", cuStreamCreate, &cuda->work, CU_STREAM_INDEPENDENT);
     return 0;
 }
 
@@ -70,13 +71,16 @@ static void cuda_close(struct runtime *runtime)
         cuda->driver.cuCtxSynchronize();
         cuda->driver.cuDevicePrimaryCtxRelease_v2(cuda->device);
     }
+    free(cuda->kernels.at);
+    free(cuda->blas);
 }
 
 int cuda_open_with(const struct cuda_driver *driver, const struct exposure *device,
                    struct runtime **runtime, struct error *error)
 {
     struct cuda_runtime *cuda = NEW(struct cuda_runtime, 1);
-    *cuda = (struct cuda_runtime){.base = {&cuda_backend}, .driver = *driver};
+    *cuda = (struct cuda_runtime){
+        .base = {&cuda_backend}, .driver = *driver, .lock = PTHREAD_MUTEX_INITIALIZER};
     int result = start(cuda, device, error);
     if (result < 0)
         cuda_close(&cuda->base);
@@ -151,15 +155,24 @@ static int cuda_import(struct memory *memory, struct error *error)
     return map(memory, error);
 }
 
+/* Only the end of the process frees memory that the driver will not. */
+static void require_freed(cu_result result)
+{
+    if (result == 0)
+        return;
+    log_line("the driver cannot free GPU memory (error %d), so its process ends", result);
+    _exit(EXIT_FAILURE);
+}
+
 static void cuda_release(struct memory *memory)
 {
     const struct cuda_driver *driver = &as_cuda(memory->runtime)->driver;
     if (memory->address) {
-        driver->cuMemUnmap(memory->address, memory->size);
-        driver->cuMemAddressFree(memory->address, memory->size);
+        driver->cuMemUnmap(memory->address, memory->size); /* it may never have been mapped */
+        require_freed(driver->cuMemAddressFree(memory->address, memory->size));
     }
     if (memory->handle)
-        driver->cuMemRelease(memory->handle);
+        require_freed(driver->cuMemRelease(memory->handle));
     memory->address = memory->handle = 0;
     close_fd(&memory->fd);
 }
@@ -196,7 +209,7 @@ static int cuda_copy_rows(struct runtime *runtime, uint64_t to, uint64_t pitch, 
     if (!width || !rows)
         return 0;
     unsigned blocks = (unsigned)MIN(divide_up(width * rows, COPY_BYTES), 4096);
-    CU(cuLaunchKernel, cuda->copy_rows, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, NULL,
+    CU(cuLaunchKernel, cuda->copy_rows, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, cuda->work,
        (void *[]){&to, &pitch, &from, &width, &rows}, NULL);
     return 0;
 }
@@ -289,6 +302,7 @@ static int cuda_hash(struct queue *base, const struct memory *memory, uint64_t b
 const struct backend cuda_backend = {
     .granularity = 2 * MIB,
     .piece_bytes = PIECE_BYTES,
+    .arithmetic = &cuda_arithmetic,
     .open = cuda_open,
     .close = cuda_close,
     .enter = cuda_enter,

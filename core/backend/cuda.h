@@ -1,15 +1,29 @@
 /* The inside of the CUDA backend, for its own files and their tests. */
 #pragma once
 
+#include <pthread.h>
+
 #include "core/backend/backend.h"
 #include "core/backend/cuda_driver.h"
+
+struct fused_kernel {
+struct digest key;
+cu_module module;
+cu_function function;
+};
 
 struct cuda_runtime {
     struct runtime base;
     struct cuda_driver driver;
     cu_device device;
     cu_context context;
-    cu_function run_batch, hash_memory, copy_rows;
+    cu_module module;
+cu_function run_batch, hash_memory, copy_rows;
+cu_stream work; /* for all that is not a queue's */
+
+pthread_mutex_t lock; /* for the rest */
+VECTOR(struct fused_kernel) kernels;
+struct cublas *blas;
 };
 
 static inline struct cuda_runtime *as_cuda(struct runtime *runtime)

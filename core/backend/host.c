@@ -4,7 +4,7 @@
 #include "core/backend/backend.h"
 #include "core/backend/host_batch.h"
 #include "core/base/files.h"
-#include "core/shard/dtype.h"
+#include "core/launch/arithmetic.h"
 
 static int host_open(const struct exposure *device, struct runtime **runtime, struct error *error)
 {
@@ -153,6 +153,7 @@ const struct backend host_backend = {
     .granularity = 4 * KIB,
     .piece_bytes = TILE_BYTES, /* so that it is still in the L2 cache when it is hashed */
     .is_host = true,
+.arithmetic = &host_arithmetic,
     .open = host_open,
     .close = host_close,
     .enter = nothing_to_wait_for,

@@ -1,14 +1,9 @@
 #include "core/backend/host_batch.h"
 
 #include "core/backend/floats.h"
+#include "core/backend/vectorised.h"
 #include "core/hash/blake3.h"
 #include "core/shard/dtype.h"
-
-#ifdef __x86_64__
-#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define VECTORISED
-#endif
 
 enum { STRIP = 1024 };
 

@@ -2,6 +2,7 @@
  * One block of KERNEL_THREADS threads does one tile or one copy. */
 #include "core/backend/batch.h"
 #include "core/backend/floats.h"
+#include "core/launch/rows.cu"
 #include "core/shard/dtype.h"
 
 #define ROTATE_RIGHT(word, bits) __funnelshift_r(word, word, bits)

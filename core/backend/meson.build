@@ -1,1 +1,1 @@
-sources += files('cuda.c', 'cuda_driver.c', 'host.c')
+sources += files('cuda.c', 'cuda_driver.c', 'host.c', 'region.c')

@@ -1,13 +1,13 @@
 /* Works out a collective's result and its slices from what every member brings to it. */
 #include <inttypes.h>
 
-#include "core/compute/program.h"
+#include "core/compute/expr.h"
 #include "core/mesh/reduce.h"
 #include "core/shard/catalog.h"
 
 struct offer {
     uint32_t dtype, dims;
-    uint64_t shape[MAX_DIMS];
+    uint64_t shape[MAX_DIMS], bytes;
 };
 
 #define SAME_SHAPE (-1)
@@ -44,7 +44,7 @@ static int bytes_along(const struct offer *offer, uint32_t dim, uint64_t count, 
     return 0;
 }
 
-static int plan_reduction(struct team *team, struct step *step, struct offer *result,
+static int plan_reduction(struct team *team, struct collective *step, struct offer *result,
                           struct error *error)
 {
     if (!can_reduce(result->dtype, step->opcode == OPCODE_ALL_REDUCE_MAX))
@@ -53,7 +53,7 @@ static int plan_reduction(struct team *team, struct step *step, struct offer *re
     for (uint32_t member = 0; member < team->group.count; member++) {
         struct slice rows = even_slice(extent, team->group.count, member),
                      *bytes = &step->sends[member];
-        *bytes = (struct slice){0, step->input->bytes};
+        *bytes = (struct slice){0, result->bytes};
         if (step->opcode != OPCODE_REDUCE_SCATTER)
             continue;
         TRY(bytes_along(result, 0, rows.start, &bytes->start, error));
@@ -64,7 +64,7 @@ static int plan_reduction(struct team *team, struct step *step, struct offer *re
     return 0;
 }
 
-static int plan_gather(struct team *team, struct step *step, const struct offer *all, uint32_t dim,
+static int plan_gather(struct team *team, struct collective *step, const struct offer *all, uint32_t dim,
                        struct offer *result, struct error *error)
 {
     uint64_t start = 0;
@@ -77,7 +77,7 @@ static int plan_gather(struct team *team, struct step *step, const struct offer 
         TRY(bytes_along(result, dim, all[member].shape[dim], &width, error));
         if (__builtin_add_overflow(result->shape[dim], all[member].shape[dim], &result->shape[dim]))
             return FAIL(error, EOVERFLOW, "the gathered extent overflows");
-        step->sends[member] = (struct slice){0, step->input->bytes};
+        step->sends[member] = (struct slice){0, result->bytes};
         step->receives[member] = (struct slice){start, width * step->rows};
         step->largest = MAX(step->largest, width * step->rows);
         start += width * step->rows;
@@ -85,40 +85,48 @@ static int plan_gather(struct team *team, struct step *step, const struct offer 
     return 0;
 }
 
-static int read_counts(const struct team *team, const struct value *counts, uint64_t rows,
-                       uint64_t *out, struct error *error)
+static int read_counts(const struct program *program, const struct expr *counts, uint64_t *out,
+                       struct error *error)
 {
-    uint32_t members = team->group.count;
-    size_t width = dtype_bits(counts->dtype) / 8;
+    uint32_t members = program->team->group.count;
     if ((counts->dtype != DTYPE_I64 && counts->dtype != DTYPE_I32) ||
-        counts->bytes != members * width)
+        shape_elements(&counts->shape, 0) != members)
         return FAIL(error, EINVAL, "its counts must be %u I32 or I64 numbers, one for each rank",
                     members);
-    if (counts->home != IN_OPERAND)
+    const struct value *value = counts->value;
+    bool constant = counts->operation == DO_constant;
+    if (!constant && (!value || value->memory < MEMORY_OPERANDS || counts->turned ||
+                      value->bytes != members * dtype_bits(value->dtype) / 8 ||
+                      (value->dtype != DTYPE_I64 && value->dtype != DTYPE_I32)))
         return FAIL(error, ENOTSUP,
-                    "its counts decide the result's shape, so they must come from a finished job");
-    AUTO_FREE void *raw = allocate(members, width);
-    TRY(team->runtime->backend->download(counts->region.memory, counts->region.offset,
-                                         counts->bytes, raw, error));
-    uint128 total = 0;
+                    "its counts decide the result's shape, so they must be a tensor of a finished "
+                    "job, or full(N,%u)", members);
+    AUTO_FREE void *raw = NEW(int64_t, members);
+    if (!constant)
+        TRY(region_download(program->team->runtime,
+                            (struct region){program->memories[value->memory], value->offset},
+                            value->bytes, raw, error));
     for (uint32_t i = 0; i < members; i++) {
-        int64_t count = width == 8 ? ((int64_t *)raw)[i] : ((int32_t *)raw)[i];
+        int64_t count = constant ? (int64_t)counts->constant
+                        : value->dtype == DTYPE_I64 ? ((int64_t *)raw)[i] : ((int32_t *)raw)[i];
         if (count < 0)
             return FAIL(error, EINVAL, "one of its counts is negative");
-        total += out[i] = (uint64_t)count;
+        out[i] = (uint64_t)count;
     }
-    if (total != rows)
-        return FAIL(error, EINVAL, "rank %u's counts do not add up to its %" PRIu64 " rows",
-                    group_rank(team->group, team->me), rows);
     return 0;
 }
 
-static int plan_all_to_all(struct team *team, struct step *step, const struct value *counts,
+static int plan_all_to_all(struct team *team, struct collective *step, const uint64_t *mine,
                            struct offer *result, struct error *error)
 {
     size_t members = team->group.count;
-    AUTO_FREE uint64_t *mine = NEW(uint64_t, members), *all = NEW(uint64_t, members * members);
-    TRY(read_counts(team, counts, result->shape[0], mine, error));
+    AUTO_FREE uint64_t *all = NEW(uint64_t, members * members);
+    uint128 total = 0;
+    for (size_t member = 0; member < members; member++)
+        total += mine[member];
+    if (total != result->shape[0])
+        return FAIL(error, EINVAL, "rank %u's counts do not add up to its %" PRIu64 " rows",
+                    group_rank(team->group, team->me), result->shape[0]);
     TRY(team_share(team, step->opcode, mine, members * sizeof(*mine), all, error));
     uint64_t most = 0, sent = 0, received = 0, rows = 0;
     for (size_t i = 0; i < members * members; i++)
@@ -139,8 +147,8 @@ static int plan_all_to_all(struct team *team, struct step *step, const struct va
     return 0;
 }
 
-static int plan_shape_of(struct team *team, struct step *step, const struct offer *all,
-                         int64_t number, const struct value *counts, struct offer *result,
+static int plan_shape_of(struct team *team, struct collective *step, const struct offer *all,
+                         int64_t number, const uint64_t *counts, struct offer *result,
                          struct error *error)
 {
     int64_t dim = step->opcode != OPCODE_ALL_GATHER ? 0
@@ -164,23 +172,53 @@ static int plan_shape_of(struct team *team, struct step *step, const struct offe
                   : plan_reduction(team, step, result, error);
 }
 
-int plan_collective(struct team *team, struct step *step, int64_t number,
-                    const struct value *counts, struct error *error)
+static int plan_collective(struct program *program, struct collective *step,
+                           const struct value *input, int64_t number, const uint64_t *counts,
+                           struct value **output, struct error *error)
 {
+    struct team *team = program->team;
     uint32_t members = team->group.count;
-    struct offer result = {step->input->dtype, step->input->dims};
+    struct offer result = {input->dtype, input->dims, .bytes = input->bytes};
     for (uint32_t i = 0; i < result.dims; i++)
-        result.shape[i] = step->input->shape[i];
+        result.shape[i] = input->shape[i];
     AUTO_FREE struct offer *all = NEW(struct offer, members);
     TRY(team_share(team, step->opcode, &result, sizeof(result), all, error));
     for (uint32_t member = 0; member < members; member++)
-        if (all[member].dtype >= DTYPE_COUNT || all[member].dims > MAX_DIMS)
+        if (all[member].dtype >= DTYPE_LIMIT || all[member].dtype == DTYPE_COUNT ||
+            all[member].dims > MAX_DIMS)
             return FAIL(error, EPROTO, "rank %u described an impossible tensor",
                         group_rank(team->group, member));
     step->sends = NEW(struct slice, members);
     step->receives = NEW(struct slice, members);
-    if (plan_shape_of(team, step, all, number, counts, &result, error) < 0 ||
-        !(step->output = value_new(result.dtype, result.shape, result.dims, error)))
-        return FAIL(error, -error->code, "%s: %s", opcode_name(step->opcode), error->text);
+    TRY(plan_shape_of(team, step, all, number, counts, &result, error));
+    struct shape shape = {result.dims};
+    memcpy(shape.at, result.shape, sizeof(shape.at));
+    return value_new(result.dtype, &shape, output, error);
+}
+
+int build_collective(const struct call *call, struct expr **value, struct error *error)
+{
+    struct program *program = call->program;
+    struct collective collective = {call->function->variant};
+    struct value *input, *output, *arrived;
+    int64_t number = 0;
+    AUTO_FREE uint64_t *counts = NULL;
+    TRY(materialise(program, call->arguments[0], false, &input, error));
+    if (collective.opcode == OPCODE_ALL_TO_ALL) {
+        counts = NEW(uint64_t, program->team->group.count);
+        TRY(read_counts(program, call->arguments[1], counts, error));
+    } else if (call->count > 1) {
+        TRY(expr_integer(call->arguments[1], "its second argument", &number, error));
+    }
+    TRY(plan_collective(program, &collective, input, number, counts, &output, error));
+    step_new(program, 0, &(struct shape){0})->collective = duplicate(&collective, sizeof(collective));
+    step_use(program, output);
+    step_use(program, input);
+    if (collective.rows > 1) {
+        struct shape shape = shape_of(output);
+        TRY(value_new(output->dtype, &shape, &arrived, error));
+        step_use(program, arrived);
+    }
+    *value = expr_of_value(program, output);
     return 0;
 }

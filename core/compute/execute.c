@@ -1,89 +1,65 @@
-/* Runs a program's steps. A value that is not a result has memory only while it is needed. */
-#include "core/base/text.h"
+/* Runs a program's collectives, and the stretches of its script between them. */
 #include "core/compute/program.h"
 
-static void free_scratch(struct memory **memory)
+static struct region region_of(const struct program *program, const struct value *value)
 {
-    if (*memory)
-        (*memory)->runtime->backend->release(*memory);
-    free(TAKE(*memory));
-}
-
-static int make_scratch(struct runtime *runtime, uint64_t bytes, struct memory **made,
-                        struct error *error)
-{
-    *made = NEW(struct memory, 1);
-    **made =
-        (struct memory){runtime, round_up(MAX(bytes, 1), runtime->backend->granularity), .fd = -1};
-    if (runtime->backend->allocate(*made, error) < 0)
-        return FAIL(error, -error->code, "cannot make %s for an intermediate value: %s",
-                    size_text(bytes).text, error->text);
-    return 0;
+    return (struct region){program->memories[value->memory], value->offset};
 }
 
 /* Parts arrive whole, one after another, and are then interleaved on the device. */
-static int gather(struct team *team, const struct step *step, struct error *error)
-{
-    const struct backend *backend = team->runtime->backend;
-    const struct value *output = step->output;
-    SCOPED(free_scratch) struct memory *arrived = NULL;
-    if (step->rows > 1)
-        TRY(make_scratch(team->runtime, output->bytes, &arrived, error));
-    TRY(team_move(team, step->opcode, step->input->region, step->sends,
-                  arrived ? (struct region){arrived} : output->region, step->receives,
-                  step->largest, error));
-    for (uint32_t member = 0; arrived && member < team->group.count; member++) {
-        struct slice part = step->receives[member];
-        TRY(backend->copy_rows(team->runtime,
-                               region_address(output->region, part.start / step->rows),
-                               output->bytes / step->rows, arrived->address + part.start,
-                               part.count / step->rows, step->rows, error));
-    }
-    return backend->synchronize(team->runtime, error);
-}
-
-static int run_step(struct team *team, const struct step *step, struct error *error)
-{
-    const struct value *input = step->input, *output = step->output;
-    switch (step->opcode) {
-    case STEP_COPY:
-        return team->runtime->backend->copy_rows(team->runtime, region_address(output->region, 0),
-                                                 output->bytes, region_address(input->region, 0),
-                                                 input->bytes, 1, error);
-    case OPCODE_ALL_GATHER:
-        return gather(team, step, error);
-    case OPCODE_ALL_TO_ALL:
-        return team_move(team, step->opcode, input->region, step->sends, output->region,
-                         step->receives, step->largest, error);
-    case OPCODE_BROADCAST:
-        return team_broadcast(team, step->root, input->region, output->region, output->bytes,
-                              error);
-    default:
-        return team_reduce(team, step->opcode, input->dtype, input->region, step->sends,
-                           output->region, error);
-    }
-}
-
-int program_run(struct program *program, struct memory *result, struct error *error)
+static int interleave(const struct program *program, const struct step *step, struct error *error)
 {
     struct runtime *runtime = program->team->runtime;
-    for (size_t i = 0; i < program->steps.count; i++) {
-        const struct step *step = &program->steps.at[i];
-        int status = 0;
-        if (step->output->home == IN_RESULT)
-            step->output->region.memory = result;
-        else
-            status =
-                make_scratch(runtime, step->output->bytes, &step->output->region.memory, error);
-        if (status < 0 || run_step(program->team, step, error) < 0 ||
-            runtime->backend->synchronize(runtime, error) < 0)
-            return step->line ? FAIL(error, -error->code, "line %u: %s", step->line, error->text)
-                              : error->code;
-        struct value *used[] = {step->input, step->output};
-        for (size_t j = 0; j < COUNT(used); j++)
-            if (used[j]->home == IN_SCRATCH && used[j]->last_use == i)
-                free_scratch(&used[j]->region.memory);
-        post_progress();
+    const struct value *output = step->values.at[0], *arrived = step->values.at[2];
+    const uint64_t rows = step->collective->rows;
+    uint64_t to, from;
+    TRY(region_pointer(runtime, region_of(program, output), output->bytes, &to, error));
+    TRY(region_pointer(runtime, region_of(program, arrived), arrived->bytes, &from, error));
+    for (uint32_t member = 0; member < program->team->group.count; member++) {
+        struct slice part = step->collective->receives[member];
+        TRY(runtime->backend->copy_rows(runtime, to + part.start / rows, output->bytes / rows,
+                                        from + part.start, part.count / rows, rows, error));
     }
     return 0;
+}
+
+static int run_collective(const struct program *program, const struct step *step,
+                          struct error *error)
+{
+    const struct collective *it = step->collective;
+    const struct value *output = step->values.at[0], *input = step->values.at[1];
+    struct region from = region_of(program, input), to = region_of(program, output);
+    switch (it->opcode) {
+    case OPCODE_ALL_GATHER:
+    case OPCODE_ALL_TO_ALL:
+        TRY(team_move(program->team, it->opcode, from, it->sends,
+                      it->rows > 1 ? region_of(program, step->values.at[2]) : to, it->receives,
+                      it->largest, error));
+        return it->rows > 1 ? interleave(program, step, error) : 0;
+    case OPCODE_BROADCAST:
+        return team_broadcast(program->team, it->root, from, to, output->bytes, error);
+    default:
+        return team_reduce(program->team, it->opcode, input->dtype, from, it->sends, to, error);
+    }
+}
+
+int program_run(struct program *program, const struct buffer *script, size_t rank,
+                struct script_report *report, struct error *error)
+{
+    struct script_part part = ((const struct script_table *)script->data)->parts[rank];
+    struct launcher launcher = {program->team->runtime, program->memories,
+                                COUNT(program->memories)};
+    TRY(script_prepare(&launcher, script->data + part.start, part.size, error));
+    size_t done = part.start;
+    EACH (step, program->steps) {
+        if (!step->collective)
+            continue;
+        size_t until = MAX(step->written, done);
+        TRY(script_run(&launcher, script->data + done, until - done, report, error));
+        done = until;
+        if (run_collective(program, step, error) < 0)
+            return FAIL(error, -error->code, "%s: %s", step->launch.label, error->text);
+        post_progress();
+    }
+    return script_run(&launcher, script->data + done, part.start + part.size - done, report, error);
 }

@@ -1,16 +1,19 @@
 /* The `let` lines of op=compute, parsed. Pure. */
 #pragma once
 
-#include "core/mesh/frame.h"
+#include "core/base/buffer.h"
+#include "core/base/error.h"
 
 enum { MAX_TERMS = 256 };
 
 /* A line's terms are in postfix order: each call comes after its arguments. */
 struct term {
-    enum { TERM_TENSOR, TERM_NUMBER, TERM_CALL } kind;
+    enum { TERM_TENSOR, TERM_INTEGER, TERM_REAL, TERM_CALL } kind;
     char *job, *name; /* a tensor; the job is "" for one of this job's own */
-    int64_t number;
-    enum opcode function;
+    int64_t integer;
+    double real;
+    const struct function *function; /* operators are functions too */
+    uint32_t arguments;
 };
 
 struct let {
@@ -26,6 +29,4 @@ int let_parse(const char *line, struct let *let, struct error *error);
 void let_print(const struct let *let, struct buffer *out);
 void let_free(struct let *let);
 
-/* What a function takes after its first argument, which is a tensor. */
-enum second_argument { NO_ARGUMENT, NUMBER_ARGUMENT, TENSOR_ARGUMENT };
-enum second_argument function_argument(enum opcode function);
+bool let_has_collective(const struct let *let);

@@ -1,1 +1,5 @@
-sources += files('collectives.c', 'execute.c', 'expression.c', 'program.c')
+sources += files(
+  'collectives.c', 'elementwise.c', 'execute.c', 'expr.c', 'expression.c', 'functions.c',
+  'matrices.c', 'placing.c', 'program.c', 'promotion.c', 'reductions.c', 'rows.c', 'shape.c',
+  'steps.c',
+)

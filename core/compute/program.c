@@ -1,10 +1,12 @@
-/* Names, wildcards, and where each value lives. */
+/* Names and wildcards, and the evaluation of each line. */
 #include "core/compute/program.h"
 
 #include <search.h>
 
 #include "core/base/text.h"
-#include "core/shard/catalog.h"
+#include "core/compute/expr.h"
+
+enum { MAX_STEPS = 1 << 21 };
 
 static int compare_bindings(const void *a, const void *b)
 {
@@ -17,16 +19,17 @@ static struct binding *find(const struct scope *scope, const char *name)
     return found ? *found : NULL;
 }
 
-static void define(struct scope *scope, const char *name, struct value *value)
+static void define(struct scope *scope, struct binding wanted)
 {
-    struct binding *binding = find(scope, name);
+ struct binding *binding = find(scope, wanted.name);
     if (!binding) {
         binding = *PUSH(scope->bindings, NEW(struct binding, 1));
-        binding->name = format("%s", name);
+        binding->name = format("%s", wanted.name);
         if (!tsearch(binding, &scope->tree, compare_bindings))
             out_of_memory();
     }
-    binding->value = value;
+    binding->value = wanted.value;
+binding->line = wanted.line;
 }
 
 static struct scope *add_scope(struct program *program, const char *job)
@@ -44,33 +47,31 @@ static const struct scope *scope_of(const struct program *program, const char *j
     return program->scopes.at[i];
 }
 
-struct value *value_new(enum dtype dtype, const uint64_t *shape, uint32_t dims, struct error *error)
+void program_init(struct program *program, struct team *team, bool on_host)
 {
-    struct value value = {dtype, dims, .home = IN_SCRATCH};
-    if (!tensor_bytes(dtype, shape, dims, &value.bytes)) {
-        error_set(error, -EOVERFLOW, "the result's size overflows, or is not whole bytes");
-        return NULL;
-    }
-    value.shape = duplicate(shape, dims * sizeof(*shape));
-    return duplicate(&value, sizeof(value));
-}
-
-void program_init(struct program *program, struct team *team)
-{
-    *program = (struct program){team};
+    *program = (struct program){team, on_host};
     add_scope(program, "");
 }
 
 void program_add_operand(struct program *program, const char *job, const struct plan *plan,
-                         size_t rank, struct memory *memory)
+                         size_t rank)
 {
+    uint32_t memory = MEMORY_OPERANDS + (uint32_t)program->scopes.count - 1;
     struct scope *scope = add_scope(program, job);
     for (uint32_t i = 0; i < plan->ranks.at[rank].tensor_count; i++) {
         const struct plan_tensor *tensor = &plan->tensors.at[plan->ranks.at[rank].first_tensor + i];
         struct value value = {tensor->dtype, tensor->dims, (uint64_t *)plan_shape(plan, tensor),
-                              tensor->bytes, IN_OPERAND,   {memory, tensor->offset}};
-        define(scope, plan_text(plan, tensor->name), duplicate(&value, sizeof(value)));
+                              tensor->bytes, memory, tensor->offset, .placed = true};
+        define(scope, (struct binding){plan_text(plan, tensor->name), duplicate(&value, sizeof(value))});
     }
+}
+
+void program_begin(struct program *program, unsigned line, const char *name)
+{
+    while (program->expressions.count)
+        free(program->expressions.at[--program->expressions.count]);
+    free(program->label);
+    program->label = format("line %u, tensor '%s'", line, name);
 }
 
 static char *fill_in(const char *pattern, const char *text)
@@ -80,40 +81,41 @@ static char *fill_in(const char *pattern, const char *text)
                 : format("%s", pattern);
 }
 
-static void add_step(struct program *program, struct step step)
+static int evaluate_term(struct program *program, const struct term *term, const char *text,
+                         struct expr **arguments, struct expr **value, struct error *error)
 {
-    step.input->last_use = step.output->last_use = program->steps.count;
-    PUSH(program->steps, step);
+    if (term->kind == TERM_CALL) {
+        struct call call = {program, term->function, arguments, term->arguments};
+        if (term->function->build(&call, value, error) < 0)
+            return FAIL(error, -error->code, "%s: %s", term->function->name, error->text);
+    } else if (term->kind == TERM_TENSOR) {
+        AUTO_FREE char *name = fill_in(term->name, text);
+        const struct binding *binding = find(scope_of(program, term->job), name);
+        if (!binding)
+            return FAIL(error, ENOENT, "there is no tensor {%s:%s}", term->job, name);
+        *value = expr_of_value(program, binding->value);
+    } else {
+        *value = term->kind == TERM_REAL ? expr_of_real(program, term->real)
+                                         : expr_of_integer(program, term->integer);
+    }
+    return 0;
 }
 
 /* Runs the line once, with `text` for its *. */
 static int evaluate(struct program *program, const struct let *let, const char *text,
-                    struct binding *made, struct error *error)
+                    struct value **made, struct error *error)
 {
-    struct value *stack[MAX_TERMS + 1] = {0};
+    struct expr *stack[MAX_TERMS] = {0};
     size_t depth = 0;
-    int64_t number = 0;
     EACH (term, let->terms) {
-        if (term->kind == TERM_NUMBER) {
-            number = term->number;
-        } else if (term->kind == TERM_TENSOR) {
-            AUTO_FREE char *name = fill_in(term->name, text);
-            const struct binding *binding = find(scope_of(program, term->job), name);
-            if (!binding)
-                return FAIL(error, ENOENT, "there is no tensor {%s:%s}", term->job, name);
-            stack[depth++] = binding->value;
-        } else {
-            const struct value *counts =
-                function_argument(term->function) == TENSOR_ARGUMENT && depth ? stack[--depth]
-                                                                              : NULL;
-            struct step step = {term->function, let->line, stack[depth ? --depth : 0]};
-            TRY(plan_collective(program->team, &step, number, counts, error));
-            add_step(program, step);
-            stack[depth++] = step.output;
-        }
+        struct expr *value = NULL;
+        depth -= term->arguments;
+        TRY(evaluate_term(program, term, text, stack + depth, &value, error));
+        stack[depth++] = value;
     }
-    made->value = stack[0];
-    return 0;
+    if (program->steps.count > MAX_STEPS)
+        return FAIL(error, E2BIG, "the job's steps are above the limit of %d a rank", MAX_STEPS);
+    return materialise(program, stack[0], false, made, error);
 }
 
 static int run_line(struct program *program, const struct let *let, bool staged, bool *ran,
@@ -139,14 +141,14 @@ static int run_line(struct program *program, const struct let *let, bool staged,
                         !ends_with(name, starred->name + before + 1)))
             continue;
         AUTO_FREE char *text = duplicate(name + before, strlen(name) - fixed);
-        made[count].name = fill_in(let->name, text);
-        if (evaluate(program, let, text, &made[count], error) < 0)
-            return FAIL(error, -error->code, "line %u, tensor '%s': %s", let->line,
-                        made[count].name, error->text);
+        made[count] = (struct binding){fill_in(let->name, text), .line = let->line};
+        program_begin(program, let->line, made[count].name);
+        if (evaluate(program, let, text, &made[count].value, error) < 0)
+            return FAIL(error, -error->code, "%s: %s", program->label, error->text);
         count++;
     }
     for (size_t i = 0; i < count; i++) {
-        define(program->scopes.at[0], made[i].name, made[i].value);
+        define(program->scopes.at[0], made[i]);
         free((char *)made[i].name);
     }
     *ran = count > 0;
@@ -160,27 +162,4 @@ int program_build(struct program *program, const struct manifest *manifest, bool
     for (size_t i = 0; i < manifest->lets.count; i++)
         TRY(run_line(program, &manifest->lets.at[i], staged, &program->ran[i], error));
     return team_share(program->team, OPCODE_END, NULL, 0, NULL, error);
-}
-
-int program_place(struct program *program, struct plan *plan, struct error *error)
-{
-    EACH (entry, program->scopes.at[0]->bindings) {
-        const struct binding *binding = *entry;
-        struct value *value = binding->value;
-        if (binding->name[0] == '_')
-            continue;
-        if (value->home != IN_SCRATCH) { /* an operand, or a result under another name */
-            struct step step = {STEP_COPY, 0, value, duplicate(value, sizeof(*value))};
-            add_step(program, step);
-            value = step.output;
-        }
-        value->home = IN_RESULT;
-        struct plan_tensor tensor = {.name =
-                                         plan_add_text(plan, binding->name, strlen(binding->name)),
-                                     .name_length = (uint32_t)strlen(binding->name),
-                                     .dtype = value->dtype,
-                                     .dims = value->dims};
-        TRY(plan_add_tensor(plan, tensor, value->shape, &value->region.offset, error));
-    }
-    return 0;
 }

@@ -3,34 +3,41 @@
  * and lasts as long as the job's process. */
 #pragma once
 
+#include "core/launch/script.h"
 #include "core/manifest/manifest.h"
 #include "core/mesh/team.h"
-#include "core/plan/plan.h"
 
-#define STEP_COPY OPCODE_COUNT
-
+/* A row-major tensor that has, or will have, memory. */
 struct value {
     enum dtype dtype;
     uint32_t dims;
     uint64_t *shape, bytes;
-    enum { IN_OPERAND, IN_SCRATCH, IN_RESULT } home;
-    struct region region;
+    uint32_t memory; /* as launches number it */
+    uint64_t offset;
+    bool placed;
     size_t last_use; /* the last step that needs it */
 };
 
-struct step {
+/* Its values are the result, the operand and, for an all_gather that interleaves, the parts. */
+struct collective {
     enum opcode opcode;
-    unsigned line;
-    struct value *input, *output;
     uint32_t root;
     uint64_t rows;    /* all_gather: the parts interleave this many times */
     uint64_t largest; /* slice between any two members */
     struct slice *sends, *receives;
 };
 
+struct step {
+    struct launch launch;          /* of a collective, only the label */
+    struct collective *collective; /* or NULL */
+    VECTOR(struct value *) values; /* a launch's, one for each view */
+    size_t written;                /* the size of the job's script before this step */
+};
+
 struct binding {
     const char *name;
     struct value *value;
+    unsigned line;
 };
 
 /* Tensors by name, in the order that they were first defined. */
@@ -42,23 +49,26 @@ struct scope {
 
 struct program {
     struct team *team;
-    VECTOR(struct scope *) scopes; /* the job's own is first */
+    bool on_host;
+    struct memory *memories[MEMORY_OPERANDS + MAX_OPERANDS]; /* only if it has collectives */
+    VECTOR(struct scope *) scopes;                           /* the job's own is first */
     VECTOR(struct step) steps;
     bool *ran; /* for each let line */
+
+    /* Of the tensor that is being worked out. */
+    char *label;
+    VECTOR(struct expr *) expressions;
 };
 
-void program_init(struct program *program, struct team *team);
+void program_init(struct program *program, struct team *team, bool on_host);
 void program_add_operand(struct program *program, const char *job, const struct plan *plan,
-                         size_t rank, struct memory *memory);
+                         size_t rank);
 /* With `staged`, a line whose operands are on another pipeline stage is passed over. */
 int program_build(struct program *program, const struct manifest *manifest, bool staged,
                   struct error *error);
-/* Adds the program's results to the plan's last rank. */
-int program_place(struct program *program, struct plan *plan, struct error *error);
-int program_run(struct program *program, struct memory *result, struct error *error);
-
-/* For the files of this folder. */
-struct value *value_new(enum dtype dtype, const uint64_t *shape, uint32_t dims,
-                        struct error *error);
-int plan_collective(struct team *team, struct step *step, int64_t number,
-                    const struct value *counts, struct error *error);
+/* Adds the program's results to the plan's last rank, and its launches to the script. */
+int program_place(struct program *program, struct plan *plan, struct buffer *script,
+                  struct error *error);
+/* Runs a program that has collectives. Those of any other are all in the script, for a worker. */
+int program_run(struct program *program, const struct buffer *script, size_t rank,
+                struct script_report *report, struct error *error);

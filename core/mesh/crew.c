@@ -22,12 +22,14 @@ struct member {
     struct runtime *runtime;
     struct team team;
     struct program program;
-    struct memory memory;
+    struct memory memory, scratch;
+    struct script_report report;
 };
 
 /* The process serves one job, and these last as long as it does. */
 static VECTOR(struct operand *) operands;
-static struct message request, targets;
+static struct message request, targets, scratches;
+static struct buffer script;
 static struct manifest manifest;
 static const struct plan *layout; /* the first operand's plan, or the load's own */
 static struct mapping board;
@@ -36,11 +38,20 @@ static struct member members[MAX_RANKS];
 static int (*phase)(struct member *member, struct error *error);
 static atomic_size_t working;
 
+bool crew_computes(const struct manifest *job)
+{
+    bool together = job->mesh.nodes > 1;
+    EACH (let, job->lets)
+        together |= let_has_collective(let);
+    return job->op == OP_COMPUTE && together;
+}
+
 static void *work(void *argument)
 {
     struct member *member = argument;
     struct error error;
-    if (member->runtime->backend->enter(member->runtime, &error) < 0 || phase(member, &error) < 0)
+    struct runtime *runtime = member->runtime;
+    if ((runtime && runtime->backend->enter(runtime, &error) < 0) || phase(member, &error) < 0)
         post_fail(&error);
     working--;
     return NULL;
@@ -72,15 +83,17 @@ static int import(struct member *member, const struct message *message, struct m
 
 static int build_program(struct member *member, struct error *error)
 {
-    program_init(&member->program, &member->team);
-    EACH (entry, operands) {
-        const struct operand *operand = *entry;
-        struct memory *memory = NEW(struct memory, 1);
-        TRY(import(member, &operand->message, memory, error));
-        program_add_operand(&member->program, ((struct crew_memory *)operand->message.data)->job,
-                            &operand->plan, member->index, memory);
+    struct program *program = &member->program;
+    program_init(program, &member->team, backend_for(&member->device->identity)->is_host);
+    for (size_t i = 0; i < operands.count; i++) {
+        const struct operand *operand = operands.at[i];
+        program_add_operand(program, ((struct crew_memory *)operand->message.data)->job,
+                            &operand->plan, member->index);
+        if (member->runtime)
+            TRY(import(member, &operand->message,
+                       program->memories[MEMORY_OPERANDS + i] = NEW(struct memory, 1), error));
     }
-    return program_build(&member->program, &manifest, layout->mesh.pp > 1, error);
+    return program_build(program, &manifest, layout->mesh.pp > 1, error);
 }
 
 static int fill_rank(struct member *member, struct error *error)
@@ -88,12 +101,17 @@ static int fill_rank(struct member *member, struct error *error)
     bool computes = manifest.op == OP_COMPUTE,
          exchanges = !computes && mesh_twin_nodes(&layout->mesh).count > 1;
     EACH (step, member->program.steps)
-        exchanges |= step->opcode != STEP_COPY;
+        exchanges |= step->collective != NULL;
     TRY(import(member, &targets, &member->memory, error));
+    if (scratches.data)
+        TRY(import(member, &scratches, &member->scratch, error));
+    member->program.memories[MEMORY_RANK] = &member->memory;
+    member->program.memories[MEMORY_SCRATCH] = &member->scratch;
     if (exchanges)
         TRY(team_connect(&member->team, &member->device->identity, error));
-    TRY(computes ? program_run(&member->program, &member->memory, error)
-                 : replicate_rank(&member->team, layout, member->index, &member->memory, error));
+    TRY(computes ? program_run(&member->program, &script, member->index, &member->report, error)
+                 : replicate_rank(&member->team, layout, member->index, &member->memory,
+                                  &member->scratch, error));
     member->runtime->backend->release(&member->memory); /* so that host memory can be sealed */
     return 0;
 }
@@ -108,6 +126,15 @@ static int conclude(struct member *member, struct error *error)
     return team_share(&nodes, OPCODE_END, NULL, 0, NULL, error);
 }
 
+static int send_file(uint32_t type, int fd, struct error *error)
+{
+    AUTO_CLOSE int file = fd;
+    if (file < 0)
+        return FAIL(error, -file, "cannot store the job's plan: %s", strerror(-file));
+    message_send(PARENT_FD, &(struct letter){type, .fds = &file, .fd_count = 1});
+    return 0;
+}
+
 static int send_plan(struct error *error)
 {
     for (size_t line = 0; line < manifest.lets.count; line++) {
@@ -119,17 +146,16 @@ static int send_plan(struct error *error)
                         manifest.lets.at[line].line);
     }
     SCOPED(plan_free) struct plan plan = {.mesh = layout->mesh};
+    const char *metadata = plan_text(layout, layout->metadata);
+    plan.metadata = plan_add_text(&plan, metadata, strlen(metadata));
     for (size_t i = 0; i < layout->ranks.count; i++) {
         const struct plan_rank *like = &layout->ranks.at[i];
         PUSH(plan.ranks,
              (struct plan_rank){like->number, like->tp, like->pp, like->replica, like->device});
-        TRY(program_place(&members[i].program, &plan, error));
+        TRY(program_place(&members[i].program, &plan, &script, error));
     }
-    AUTO_CLOSE int fd = plan_seal(&plan);
-    if (fd < 0)
-        return FAIL(error, -fd, "cannot store the job's plan: %s", strerror(-fd));
-    message_send(PARENT_FD, &(struct letter){CREW_PLAN, .fds = &fd, .fd_count = 1});
-    return 0;
+    TRY(send_file(CREW_SCRIPT, sealed_file("shardfs-script", script.data, script.size), error));
+    return send_file(CREW_PLAN, plan_seal(&plan), error);
 }
 
 static int receive(struct message *message, struct error *error)
@@ -154,6 +180,10 @@ static int wait_for_memory(struct error *error)
             continue;
         message_clear(&targets);
         TRY(receive(&targets, error));
+        if (targets.header.type == CREW_SCRATCH) {
+            scratches = targets;
+            targets = (struct message){0};
+        }
         if (targets.header.type == CREW_BOARD &&
             mapping_open(&board, take_fd(&targets.fds[0]), true) < 0)
             return FAIL(error, ENOMEM, "cannot map the job's board");
@@ -172,7 +202,9 @@ static int receive_job(struct error *error)
         request = (struct message){0};
         TRY(plan_open(&operand->plan, operand->message.fds[0], error));
     }
-    layout = &operands.at[0]->plan;
+    static struct plan_rank only_rank;
+    static const struct plan alone = {.ranks = {&only_rank, 1}, .mesh = {1, 1, 1, 1}};
+    layout = operands.count ? &operands.at[0]->plan : &alone;
     return manifest_parse((char *)request.data + sizeof(struct crew_request),
                           request.header.size - sizeof(struct crew_request), &manifest, error);
 }
@@ -185,7 +217,7 @@ static int open_members(struct error *error)
         const struct plan_rank *rank = &layout->ranks.at[i];
         const struct exposure *device = &asked->devices[rank->device];
         struct runtime **runtime = &runtimes[rank->device];
-        if (!*runtime)
+        if (!*runtime && (manifest.op == OP_LOAD || crew_computes(&manifest)))
             TRY(backend_for(&device->identity)->open(device, runtime, error));
         struct group group = manifest.op == OP_COMPUTE
                                  ? mesh_tp_group(&layout->mesh, rank->pp, rank->replica)
@@ -239,14 +271,16 @@ int crew_main(void)
     if (result < 0)
         post_fail(&error);
     post_close();
-    struct crew_report report = {members[0].team.group.count};
+    struct crew_results results = {{members[0].team.group.count}};
     for (size_t i = 0; result == 0 && i < layout->ranks.count; i++) {
-        report.on_frames |= members[i].team.on_frames;
-        report.on_nccl |= members[i].team.on_nccl;
+        results.exchanged.on_frames |= members[i].team.on_frames;
+        results.exchanged.on_nccl |= members[i].team.on_nccl;
+        script_report_add(&results.computed, &members[i].report);
     }
     message_send(PARENT_FD,
-                 result < 0 ? &(struct letter){CREW_ERROR, .data = &error, .size = sizeof(error)}
-                            : &(struct letter){CREW_DONE, .data = &report, .size = sizeof(report)});
+                 result < 0
+                     ? &(struct letter){CREW_ERROR, .data = &error, .size = sizeof(error)}
+                     : &(struct letter){CREW_DONE, .data = &results, .size = sizeof(results)});
     for (;;)
         pause(); /* until the server ends it with the job */
 }

@@ -1,10 +1,13 @@
 /* The crew: one job's helper, with a thread for each of this node's ranks. It meets the other
- * nodes, and runs a compute job or the exchange that ends a load. Killing it aborts all of that. */
+ * nodes, plans a compute job, and runs what ranks must do together: a compute job with collectives,
+ * or the exchange that ends a load. Killing it aborts all of that. */
 #pragma once
 
 #include "core/census/exposure.h"
 #include "core/hash/sha256.h"
+#include "core/launch/script.h"
 #include "core/manifest/manifest.h"
+#include "core/mesh/frame.h"
 #include "core/plan/plan.h"
 #include "core/route/share.h"
 
@@ -13,11 +16,13 @@ enum {
     CREW_OPERAND, /* a crew_memory; the job's plan, then its ranks. For a load, just its own plan */
     CREW_START,   /* a crew_request, then the manifest */
     CREW_BOARD,   /* for a load: the board, whose progress the other nodes are told of */
+    CREW_SCRATCH, /* as CREW_MEMORY, with the ranks' scratch memory, if they have any */
     CREW_MEMORY,  /* a crew_memory; the job's plan, then the ranks to fill */
     /* From it. */
-    CREW_PLAN, /* for a compute job: the plan */
-    CREW_DONE, /* a crew_report */
-    CREW_ERROR /* a struct error */
+    CREW_SCRIPT, /* for a compute job: the script, */
+    CREW_PLAN,   /* and then the plan */
+    CREW_DONE,   /* its crew_results */
+    CREW_ERROR   /* a struct error */
 };
 
 struct crew_memory {
@@ -35,5 +40,14 @@ struct crew_report {
     uint32_t participants;
     uint32_t on_frames, on_nccl; /* the collectives that ran, a bit for each opcode */
 };
+
+struct crew_results {
+    struct crew_report exchanged;
+    struct script_report computed;
+};
+
+/* Whether the crew also runs the compute job. If not, it opens no device, and the workers, which
+ * are warm and keep their kernels, run the script. */
+bool crew_computes(const struct manifest *manifest);
 
 int crew_main(void);

@@ -32,10 +32,10 @@ static int version;
 /* NCCL's numbers, and how many of its elements make one of ours. */
 static const struct {
     int type, parts;
-} types[DTYPE_COUNT] = {
+} types[DTYPE_LIMIT] = {
     [DTYPE_I8] = {0, 1},  [DTYPE_U8] = {1, 1},   [DTYPE_I32] = {2, 1}, [DTYPE_U32] = {3, 1},
     [DTYPE_I64] = {4, 1}, [DTYPE_U64] = {5, 1},  [DTYPE_F16] = {6, 1}, [DTYPE_F32] = {7, 1},
-    [DTYPE_F64] = {8, 1}, [DTYPE_BF16] = {9, 1}, [DTYPE_C64] = {7, 2},
+    [DTYPE_F64] = {8, 1}, [DTYPE_BF16] = {9, 1}, [DTYPE_C64] = {7, 2}, [DTYPE_C128] = {8, 2},
 };
 
 static int check(const char *call, int result, struct error *error)
@@ -90,18 +90,25 @@ bool nccl_can_reduce(enum dtype dtype)
     return types[dtype].parts > 0;
 }
 
+static int pointer_to(const struct team *team, struct region region, struct slice slice,
+                      uint64_t *address, struct error *error)
+{
+    return region_pointer(team->runtime, region_after(region, slice.start), slice.count, address, error);
+}
+
 /* NCCL's own all-to-all and all-gather take equal counts only. */
 int nccl_move(struct team *team, struct region from, const struct slice *sends, struct region to,
               const struct slice *receives, struct error *error)
 {
     TRY(check("ncclGroupStart", nccl.ncclGroupStart(), error));
     for (int peer = 0; peer < (int)team->group.count; peer++) {
+        uint64_t source, target;
+        TRY(pointer_to(team, from, sends[peer], &source, error));
+        TRY(pointer_to(team, to, receives[peer], &target, error));
         if (sends[peer].count)
-            NCCL(ncclSend, region_address(from, sends[peer].start), sends[peer].count, NCCL_U8,
-                 peer, team->communicator, NULL);
+            NCCL(ncclSend, source, sends[peer].count, NCCL_U8, peer, team->communicator, NULL);
         if (receives[peer].count)
-            NCCL(ncclRecv, region_address(to, receives[peer].start), receives[peer].count, NCCL_U8,
-                 peer, team->communicator, NULL);
+            NCCL(ncclRecv, target, receives[peer].count, NCCL_U8, peer, team->communicator, NULL);
     }
     TRY(check("ncclGroupEnd", nccl.ncclGroupEnd(), error));
     return finish(team, error);
@@ -110,10 +117,12 @@ int nccl_move(struct team *team, struct region from, const struct slice *sends, 
 int nccl_broadcast(struct team *team, uint32_t root, struct region from, struct region to,
                    uint64_t size, struct error *error)
 {
+    uint64_t source, target;
+    TRY(region_pointer(team->runtime, team->me == root ? from : to, size, &source, error));
+    TRY(region_pointer(team->runtime, to, size, &target, error));
     /* In steps, so that a long transfer shows as progress. */
     for (uint64_t done = 0; done < size; done += GIB) {
-        NCCL(ncclBroadcast, region_address(team->me == root ? from : to, done),
-             region_address(to, done), MIN(size - done, GIB), NCCL_U8, (int)root,
+        NCCL(ncclBroadcast, source + done, target + done, MIN(size - done, GIB), NCCL_U8, (int)root,
              team->communicator, NULL);
         TRY(finish(team, error));
     }
@@ -125,11 +134,16 @@ int nccl_reduce(struct team *team, enum opcode opcode, enum dtype dtype, struct 
 {
     size_t width = dtype_bits(dtype) / 8 / (size_t)types[dtype].parts;
     int type = types[dtype].type, operation = opcode == OPCODE_ALL_REDUCE_MAX ? NCCL_MAX : NCCL_SUM;
-    if (opcode != OPCODE_REDUCE_SCATTER)
-        NCCL(ncclAllReduce, region_address(from, 0), region_address(to, 0), slices[0].count / width,
-             type, operation, team->communicator, NULL);
-    for (int root = 0; opcode == OPCODE_REDUCE_SCATTER && root < (int)team->group.count; root++)
-        NCCL(ncclReduce, region_address(from, slices[root].start), region_address(to, 0),
-             slices[root].count / width, type, operation, root, team->communicator, NULL);
+    bool scatters = opcode == OPCODE_REDUCE_SCATTER;
+    uint64_t source, target;
+    TRY(region_pointer(team->runtime, to, slices[team->me].count, &target, error));
+    for (int root = 0; root < (scatters ? (int)team->group.count : 1); root++) {
+        size_t count = slices[root].count / width;
+        TRY(pointer_to(team, from, slices[root], &source, error));
+        if (scatters)
+            NCCL(ncclReduce, source, target, count, type, operation, root, team->communicator, NULL);
+        else
+            NCCL(ncclAllReduce, source, target, count, type, operation, team->communicator, NULL);
+    }
     return finish(team, error);
 }

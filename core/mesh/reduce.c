@@ -50,21 +50,21 @@ PLAIN_REDUCER(reduce_f64, double, ADD)
 REDUCER(reduce_f16, uint16_t, float, f16_to_f32, f32_to_f16, ADD)
 REDUCER(reduce_bf16, uint16_t, float, bf16_to_f32, f32_to_bf16, ADD)
 
-static reducer *const reducers[DTYPE_COUNT] = {
+static reducer *const reducers[DTYPE_LIMIT] = {
     [DTYPE_BOOL] = reduce_bool, [DTYPE_U8] = reduce_u8,     [DTYPE_I8] = reduce_i8,
     [DTYPE_U16] = reduce_u16,   [DTYPE_I16] = reduce_i16,   [DTYPE_U32] = reduce_u32,
     [DTYPE_I32] = reduce_i32,   [DTYPE_U64] = reduce_u64,   [DTYPE_I64] = reduce_i64,
     [DTYPE_F16] = reduce_f16,   [DTYPE_BF16] = reduce_bf16, [DTYPE_F32] = reduce_f32,
-    [DTYPE_F64] = reduce_f64,   [DTYPE_C64] = reduce_f32,
+    [DTYPE_F64] = reduce_f64,   [DTYPE_C64] = reduce_f32, [DTYPE_C128] = reduce_f64,
 };
 
 bool can_reduce(enum dtype dtype, bool maximum)
 {
-    return reducers[dtype] && !(maximum && dtype == DTYPE_C64);
+    return reducers[dtype] && !(maximum && dtype_kind(dtype) == KIND_COMPLEX);
 }
 
 void reduce(enum dtype dtype, bool maximum, const void *const *inputs, size_t input_count,
             size_t count, void *out)
 {
-    reducers[dtype](maximum, inputs, input_count, dtype == DTYPE_C64 ? 2 * count : count, out);
+    reducers[dtype](maximum, inputs, input_count, dtype_kind(dtype) == KIND_COMPLEX ? 2 * count : count, out);
 }

@@ -27,7 +27,7 @@ static struct slice read_by(const struct plan *plan, uint32_t rank, uint32_t nod
 }
 
 int replicate_rank(struct team *team, const struct plan *plan, uint32_t rank, struct memory *memory,
-                   struct error *error)
+                   struct memory *scratch, struct error *error)
 {
     struct group twins = mesh_twin_nodes(&plan->mesh);
     /* Nodes find their plans apart, from configs that may differ. They have to come out the same.
@@ -41,12 +41,14 @@ int replicate_rank(struct team *team, const struct plan *plan, uint32_t rank, st
                 error, EINVAL,
                 "replicas of rank %u differ in size; is config.json the same on every node?",
                 plan->ranks.at[rank].number);
-    for (uint32_t twin = 0; twins.count > 1 && twin < twins.count; twin++) {
-        struct slice run = read_by(plan, rank, group_rank(twins, twin));
-        struct region region = {memory, run.start};
-        TRY(team_broadcast(team, twin * (team->group.count / twins.count), region, region,
-                           run.count, error));
-    }
+    for (uint32_t twin = 0; twins.count > 1 && twin < twins.count; twin++)
+        for (uint32_t of_scratch = 0; of_scratch < (scratch->address ? 2 : 1); of_scratch++) {
+            struct slice run = read_by(plan, rank + of_scratch * (uint32_t)plan->ranks.count,
+                                       group_rank(twins, twin));
+            struct region region = {of_scratch ? scratch : memory, run.start};
+            TRY(team_broadcast(team, twin * (team->group.count / twins.count), region, region,
+                               run.count, error));
+        }
     return team->runtime->backend->synchronize(team->runtime, error);
 }
 

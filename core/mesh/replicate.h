@@ -10,7 +10,7 @@ struct digest describe_shards(const struct plan *plan);
 
 /* On each rank's thread. `team` is the rank's replicas. */
 int replicate_rank(struct team *team, const struct plan *plan, uint32_t rank, struct memory *memory,
-                   struct error *error);
+                   struct memory *scratch, struct error *error);
 
 /* On one thread. Fills in the outcomes of the shards that others read, and fails if two nodes have
  * read different bytes. `nodes` has one rank of each node. */

@@ -115,7 +115,7 @@ static int send_round(struct team *team, struct frame_header header, uint64_t wi
         struct slice part = this_round(team, sends[member], done);
         if (part.count && (part.start != held.start || part.count != held.count)) {
             buffer_cut(&data, 0);
-            TRY(team->runtime->backend->download(from.memory, from.offset + part.start, part.count,
+            TRY(region_download(team->runtime, region_after(from, part.start), part.count,
                                                  buffer_extend(&data, part.count), error));
             held = part;
         }
@@ -134,16 +134,14 @@ static int send_round(struct team *team, struct frame_header header, uint64_t wi
 }
 
 struct landing {
-    struct region to;
-    uint64_t start;
+    struct runtime *runtime;
+ struct region to;
 };
 
 static int land(void *context, const void *bytes, uint64_t count, struct error *error)
 {
     const struct landing *at = context;
-    return count ? at->to.memory->runtime->backend->upload(at->to.memory, at->to.offset + at->start,
-                                                           count, bytes, error)
-                 : 0;
+    return region_upload(at->runtime, at->to, count, bytes, error);
 }
 
 static int move_on_frames(struct team *team, struct frame_header header, struct region from,
@@ -165,7 +163,7 @@ static int move_on_frames(struct team *team, struct frame_header header, struct 
                                    error));
             struct slice part = this_round(team, receives[member], done);
             TRY(decode_typed(payload.data, payload.data_bytes, part.count, 1, land,
-                             &(struct landing){to, part.start}, error));
+                             &(struct landing){team->runtime, region_after(to, part.start)}, error));
         }
     }
     return 0;
@@ -213,7 +211,7 @@ static int reduce_round(struct team *team, struct frame_header header, struct la
         }
     if (result == 0 && count) {
         AUTO_FREE void *reduced = reallocate(NULL, bytes, 1);
-        reduce(header.element - 1, header.opcode == OPCODE_ALL_REDUCE_MAX, inputs, members, count,
+        reduce(header.element == ELEMENT_C128 ? DTYPE_C128 : header.element - 1, header.opcode == OPCODE_ALL_REDUCE_MAX, inputs, members, count,
                reduced);
         result = land(&at, reduced, bytes, error);
     }
@@ -230,12 +228,12 @@ int team_reduce(struct team *team, enum opcode opcode, enum dtype dtype, struct 
         return nccl_reduce(team, opcode, dtype, from, slices, to, error);
     }
     team->on_frames |= 1U << opcode;
-    struct frame_header header = {opcode, dtype + 1};
+    struct frame_header header = {opcode, dtype == DTYPE_C128 ? ELEMENT_C128 : dtype + 1};
     uint64_t width = dtype_bits(dtype) / 8;
     for (uint64_t done = 0; done < slices[0].count;
          done += round_size(team)) { /* the first is the largest */
         TRY(send_round(team, header, width, from, slices, done, error));
-        TRY(reduce_round(team, header, (struct landing){to, done},
+        TRY(reduce_round(team, header, (struct landing){team->runtime, region_after(to, MIN(done, slices[team->me].count))},
                          this_round(team, slices[team->me], done).count / width, error));
     }
     return 0;

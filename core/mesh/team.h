@@ -2,7 +2,7 @@
  * order, on its own thread. Offsets and sizes are in bytes, with one slice for each member. */
 #pragma once
 
-#include "core/backend/backend.h"
+#include "core/backend/region.h"
 #include "core/mesh/post.h"
 
 struct team {
@@ -14,16 +14,6 @@ struct team {
     /* The opcodes that have run, a bit for each, on frames and on NCCL. */
     uint32_t on_frames, on_nccl;
 };
-
-struct region {
-    struct memory *memory;
-    uint64_t offset;
-};
-
-static inline uint64_t region_address(struct region region, uint64_t offset)
-{
-    return region.memory->address + region.offset + offset;
-}
 
 struct team team_for(struct group group, uint32_t rank, struct runtime *runtime);
 /* Moves to NCCL if the members are on distinct CUDA adapters and all have the library. */

@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 
-static int read_header(const struct view *view, struct plan *plan, uint32_t number,
-                       struct catalog *catalog, struct error *error)
+static int parse_header(const struct view *view, struct plan *plan, uint32_t number,
+                        struct catalog *catalog, struct error *error)
 {
     struct plan_shard *shard = &plan->shards.at[number];
     struct stat status;
@@ -59,20 +59,24 @@ static void check_index(struct plan *plan, const struct catalog *catalog,
     }
 }
 
+void read_header(struct listing *listing, uint32_t shard, struct catalog *catalog)
+{
+    struct error error;
+    if (parse_header(listing->view, listing->plan, shard, catalog, &error) < 0 ||
+        check_names(listing->plan, catalog, &error) < 0)
+        shard_fail(listing->plan, shard, error.text);
+}
+
 void read_headers(struct listing *listing, struct catalog *catalog)
 {
     struct plan *plan = listing->plan;
     bool has_weights = false;
     EACH (incidental, listing->incidental)
         has_weights |= !*incidental;
-    for (uint32_t i = 0; i < plan->shards.count; i++) {
-        struct error error;
-        if (plan->shards.at[i].problem || (has_weights && listing->incidental.at[i]))
-            continue;
-        if (read_header(listing->view, plan, i, catalog, &error) < 0 ||
-            check_names(plan, catalog, &error) < 0)
-            shard_fail(plan, i, error.text);
-    }
+    for (uint32_t i = 0; i < plan->shards.count; i++)
+        if (!plan->shards.at[i].problem && !plan->shards.at[i].header_bytes &&
+            !(has_weights && listing->incidental.at[i]))
+            read_header(listing, i, catalog);
     EACH (listed, listing->indexes)
         check_index(plan, catalog, listed);
 }

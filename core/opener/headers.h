@@ -5,3 +5,4 @@
 #include "core/opener/listing.h"
 
 void read_headers(struct listing *listing, struct catalog *catalog);
+void read_header(struct listing *listing, uint32_t shard, struct catalog *catalog);

@@ -1,6 +1,7 @@
 /* How checkpoints lie on disk: folders, indexes, and what Hugging Face downloads leave. */
+#include "core/opener/layout.h"
+
 #include "core/base/text.h"
-#include "core/opener/listing.h"
 
 #define MAX_INDEX_BYTES (512 * MIB)
 
@@ -27,8 +28,7 @@ void list_index(struct listing *listing, const char *path)
     PUSH(listing->indexes, listed);
 }
 
-/* The snapshot that a cache folder's refs/main names, or NULL for any other folder. */
-static char *main_snapshot(const struct view *view, const char *path)
+char *main_snapshot(const struct view *view, const char *path)
 {
     AUTO_FREE char *ref = path_join(path, "refs/main");
     AUTO_BUFFER text = {0};
@@ -137,12 +137,17 @@ static bool sum_from_download(const struct view *view, const char *path, struct 
     return false;
 }
 
+bool find_hub_sum(const struct view *view, const char *path, struct expected_sum *sum)
+{
+    *sum = (struct expected_sum){.algorithms = SHA256};
+    return sum_from_cache(view, path, &sum->digest) || sum_from_download(view, path, &sum->digest);
+}
+
 void expect_hub_sum(struct listing *listing, uint32_t shard)
 {
-    const char *path = plan_text(listing->plan, listing->plan->shards.at[shard].path);
-    struct expected_sum sum = {.algorithms = SHA256};
-    if (sum_from_cache(listing->view, path, &sum.digest) ||
-        sum_from_download(listing->view, path, &sum.digest))
+    struct expected_sum sum;
+    if (find_hub_sum(listing->view, plan_text(listing->plan, listing->plan->shards.at[shard].path),
+                     &sum))
         list_expect(listing, shard, sum);
     else
         shard_fail(listing->plan, shard,

@@ -3,15 +3,19 @@
 #include "core/base/child.h"
 #include "core/base/system.h"
 #include "core/base/text.h"
+#include "core/lora/merge.h"
 #include "core/opener/companions.h"
 #include "core/opener/feed.h"
 #include "core/opener/headers.h"
+#include "core/opener/peft.h"
 
 /* The process serves one job, and these last as long as it does. */
 static struct message request;
 static struct manifest manifest;
 static struct view view;
 static struct plan plan;
+static struct buffer script;
+static char *folder; /* of the first file with tensors, or NULL */
 
 static bool has_problems(void)
 {
@@ -21,19 +25,16 @@ static bool has_problems(void)
     return false;
 }
 
-/* That of the first file with tensors, or NULL. */
-static char *checkpoint_folder(void)
+static void find_folder(const struct listing *listing)
 {
-    EACH (shard, plan.shards)
-        if (shard->header_bytes)
-            return directory_name(plan_text(&plan, shard->path));
-    return NULL;
+    for (size_t i = 0; !folder && i < plan.shards.count; i++)
+        if (plan.shards.at[i].header_bytes && !(manifest.lora && listing->incidental.at[i]))
+            folder = directory_name(plan_text(&plan, plan.shards.at[i].path));
 }
 
 static int read_model(struct model *model, struct error *error)
 {
-    AUTO_FREE char *folder = checkpoint_folder(),
-                   *path = path_join(folder ? folder : "", "config.json");
+    AUTO_FREE char *path = path_join(folder ? folder : "", "config.json");
     AUTO_BUFFER text = {0};
     int result = view_read(&view, path, 16 * MIB, &text);
     if (result == -ENOENT)
@@ -50,8 +51,11 @@ static int make_plan(const struct devices *devices, struct error *error)
     TRY(list_sources(&listing, error));
     if (manifest.op == OP_DIGEST)
         return plan_digest(devices, &plan, error);
+    SCOPED(lora_free) struct lora lora = {0};
+    uint32_t lora_shard = manifest.lora ? list_lora(&listing, manifest.lora, &lora) : 0;
     if (!manifest.raw)
         read_headers(&listing, &catalog);
+    find_folder(&listing);
     if (has_problems())
         return 0; /* the plan reports them */
     if (!plan.shards.count)
@@ -59,16 +63,22 @@ static int make_plan(const struct devices *devices, struct error *error)
     if (manifest.raw)
         return plan_raw(&manifest, devices, &plan, error);
     struct model model = {0};
-    if (manifest.mesh.tp > 1 || manifest.mesh.pp > 1)
+    if (manifest.mesh.tp > 1 || manifest.mesh.pp > 1 || manifest.lora)
         TRY(read_model(&model, error));
-    return plan_tensors(&manifest, devices, &catalog, &model, &plan, error);
+    if (manifest.lora && lora_match(&lora, &catalog, &model, error) < 0) {
+        shard_fail(&plan, lora_shard, error->text);
+        return 0;
+    }
+    struct merge merge = {&lora, &plan, &script};
+    return plan_tensors(&manifest, devices, &catalog, &model, manifest.lora ? &merge : NULL, &plan,
+                        error);
 }
 
-static int send_file(uint32_t type, int fd, struct error *error)
+static int send_file(uint32_t type, int fd, const char *making, struct error *error)
 {
     AUTO_CLOSE int file = fd;
     if (file < 0)
-        return FAIL(error, -file, "cannot store the job's plan: %s", strerror(-file));
+        return FAIL(error, -file, "cannot %s: %s", making, strerror(-file));
     message_send(PARENT_FD, &(struct letter){type, .fds = &file, .fd_count = 1});
     return 0;
 }
@@ -103,12 +113,14 @@ static int serve(struct error *error)
                        error));
     TRY(make_plan(&asked->devices, error));
     TRY(start_detached_thread(receive_feeds, NULL, error));
-    TRY(send_file(OPENER_PLAN, plan_seal(&plan), error));
+    if (script.size)
+        TRY(send_file(OPENER_SCRIPT, sealed_file("shardfs-script", script.data, script.size),
+                      "store the job's script", error));
+    TRY(send_file(OPENER_PLAN, plan_seal(&plan), "store the job's plan", error));
     if (manifest.op != OP_LOAD)
         return 0;
-
-    AUTO_FREE char *folder = checkpoint_folder();
-    return send_file(OPENER_COMPANIONS, companions_pack(&view, folder), error);
+    return send_file(OPENER_COMPANIONS, companions_pack(&view, folder),
+                     "copy the checkpoint's config and tokenizer files", error);
 }
 
 int opener_main(void)

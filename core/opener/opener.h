@@ -10,6 +10,7 @@ enum {
     OPENER_REQUEST, /* an opener_request and the manifest; the caller's root */
     OPENER_FEED,    /* a socket to serve */
     /* From it. After the plan, a load also gets its companions. */
+    OPENER_SCRIPT,     /* with lora=: the script that merges it */
     OPENER_PLAN,       /* the plan */
     OPENER_COMPANIONS, /* their pack */
     OPENER_ERROR,      /* a struct error */

@@ -1,3 +1,3 @@
 sources += files(
-  'board.c', 'clip.c', 'mesh.c', 'model.c', 'plan.c', 'planner.c', 'split.c', 'stages.c',
+  'board.c', 'clip.c', 'mesh.c', 'model.c', 'parts.c', 'plan.c', 'planner.c', 'split.c', 'stages.c',
 )

@@ -29,7 +29,8 @@ struct plan_shard {
 };
 
 /* `rows` runs of `run` bytes, `stride` apart from `offset` on, become consecutive elements of
- * type `to` at `target` in a rank. A shard's moves are in order of offset. */
+ * type `to` at `target` in a rank. A shard's moves are in order of offset. The ranks' scratch
+ * memory is numbered after them. */
 struct move {
     uint64_t offset, rows, run, stride, target;
     uint64_t reach; /* the furthest that this move, or an earlier one, goes into the shard */

@@ -2,7 +2,8 @@
 
 #include <fnmatch.h>
 
-#include "core/plan/split.h"
+#include "core/lora/merge.h"
+#include "core/plan/parts.h"
 #include "core/plan/stages.h"
 
 /* Shares the shards out among the nodes that hold the same, and this node's among its devices. */
@@ -60,49 +61,15 @@ static int check_filter(const struct filter *filter, struct error *error)
 }
 
 /* Adds a stored tensor's part to the last rank, with the moves that fill it. */
-static int add_part(struct plan *plan, struct plan_tensor tensor,
-                    const struct stored_tensor *stored, const uint64_t *stored_extents,
-                    const struct part *part, struct error *error)
+static int add_part(struct plan *plan, struct plan_tensor tensor, const struct catalog *catalog,
+                    const struct stored_tensor *stored, const struct part *part,
+                    struct error *error)
 {
-    uint64_t shape[MAX_DIMS], rows = 1, step_bits = dtype_bits(stored->dtype), kept = 0;
-    for (uint32_t i = 0; i < tensor.dims; i++) {
-        shape[i] = stored_extents[i];
-        if (part->count && i != part->dim)
-            *(i < part->dim ? &rows : &step_bits) *= shape[i];
-    }
-    uint64_t row_bits = part->count && part->dim < tensor.dims ? shape[part->dim] * step_bits : 0;
-    for (uint32_t i = 0; i < part->count; i++) {
-        if ((part->slices[i].start * step_bits | part->slices[i].count * step_bits | row_bits) % 8)
-            return FAIL(error, EINVAL, "tensor '%s' is %s, and its parts would not be whole bytes",
-                        plan_text(plan, tensor.name), dtype_name(stored->dtype));
-        shape[part->dim] = kept += part->slices[i].count;
-    }
-    struct move move = {.offset = stored->offset,
-                        .rows = 1,
-                        .run = stored->bytes,
-                        .shard = stored->shard,
-                        .rank = (uint32_t)plan->ranks.count - 1,
-                        .from = stored->dtype,
-                        .to = tensor.dtype};
-    TRY(plan_add_tensor(plan, tensor, shape, &move.target, error));
-    if (!part->count && move.run)
-        PUSH(plan->moves, move);
-    if (!stored->bytes)
-        return 0;
-
-    /* One slice is one strided move. Several are interleaved, so they take a move each a row. */
-    move.rows = part->count == 1 ? rows : 1;
-    move.stride = row_bits / 8;
-    for (uint64_t row = 0; part->count && row < rows; row += move.rows)
-        for (uint32_t i = 0; i < part->count; i++) {
-            move.offset =
-                stored->offset + row * move.stride + part->slices[i].start * step_bits / 8;
-            move.run = part->slices[i].count * step_bits / 8;
-            if (move.run)
-                PUSH(plan->moves, move);
-            move.target += move.run * dtype_bits(move.to) / dtype_bits(move.from);
-        }
-    return 0;
+    uint64_t shape[MAX_DIMS];
+    struct move place = {.rank = (uint32_t)plan->ranks.count - 1, .to = tensor.dtype};
+    TRY(part_shape(catalog, stored, part, shape, error));
+    TRY(plan_add_tensor(plan, tensor, shape, &place.target, error));
+    return part_add_moves(plan, catalog, stored, part, place, error);
 }
 
 int plan_raw(const struct manifest *manifest, const struct devices *devices, struct plan *plan,
@@ -124,9 +91,11 @@ int plan_raw(const struct manifest *manifest, const struct devices *devices, str
                                          .name_length = (uint32_t)strlen(name),
                                          .dtype = DTYPE_U8,
                                          .dims = 1};
-            struct stored_tensor whole = {.shard = i, .dtype = DTYPE_U8, .bytes = shard->file.size};
+            struct stored_tensor whole = {
+                .shard = i, .dtype = DTYPE_U8, .dims = 1, .bytes = shard->file.size};
+            struct catalog alone = {.extents = {&whole.bytes, 1}};
             if (keeps(&filter, name))
-                TRY(add_part(plan, tensor, &whole, &shard->file.size, &(struct part){0}, error));
+                TRY(add_part(plan, tensor, &alone, &whole, &(struct part){0}, error));
         }
     }
     plan_order_moves(plan);
@@ -139,6 +108,7 @@ struct layout {
     struct splitter splitter;
     uint32_t *stages;
     uint64_t names; /* the catalog's, in the plan's text */
+    struct merge *merge;
     bool any_split;
 };
 
@@ -166,8 +136,12 @@ static int fill_rank(struct layout *layout, struct coordinates at, struct plan *
                                      .dtype =
                                          resident_dtype(layout->splitter.manifest, stored->dtype),
                                      .dims = stored->dims};
-        TRY(add_part(plan, tensor, stored, stored_shape(catalog, stored), &part, error));
+        TRY(add_part(plan, tensor, catalog, stored, &part, error));
+        if (layout->merge)
+            TRY(merge_tensor(layout->merge, i, &part, error));
     }
+    if (layout->merge)
+        merge_end_rank(layout->merge);
     return 0;
 }
 
@@ -200,8 +174,8 @@ static int choose_stages(struct layout *layout, const struct devices *devices, s
 }
 
 int plan_tensors(const struct manifest *manifest, const struct devices *devices,
-                 const struct catalog *catalog, const struct model *model, struct plan *plan,
-                 struct error *error)
+                 const struct catalog *catalog, const struct model *model, struct merge *merge,
+                 struct plan *plan, struct error *error)
 {
     const struct mesh *mesh = &manifest->mesh;
     uint32_t ranks = mesh_ranks_a_node(mesh);
@@ -213,7 +187,10 @@ int plan_tensors(const struct manifest *manifest, const struct devices *devices,
     AUTO_FREE uint32_t *stages = NEW(uint32_t, catalog->tensors.count);
     struct layout layout = {{manifest, model, catalog},
                             stages,
-                            plan_add_text(plan, catalog->names.data, catalog->names.size)};
+                            plan_add_text(plan, catalog->names.data, catalog->names.size),
+                            merge};
+    if (merge)
+        TRY(merge_begin(merge, catalog, error));
     plan->metadata = plan_add_text(plan, catalog->metadata.data, catalog->metadata.size);
     TRY(choose_stages(&layout, &used, error));
     for (uint32_t i = 0; i < ranks; i++) {

@@ -17,6 +17,8 @@ struct devices {
 int plan_digest(const struct devices *devices, struct plan *plan, struct error *error);
 int plan_raw(const struct manifest *manifest, const struct devices *devices, struct plan *plan,
              struct error *error);
+/* `merge` is NULL without a LoRA. */
+struct merge;
 int plan_tensors(const struct manifest *manifest, const struct devices *devices,
-                 const struct catalog *catalog, const struct model *model, struct plan *plan,
-                 struct error *error);
+                 const struct catalog *catalog, const struct model *model, struct merge *merge,
+                 struct plan *plan, struct error *error);

@@ -57,13 +57,21 @@ int placement_choose(const struct manifest *manifest, struct placement *placemen
     return error->code = -EINVAL;
 }
 
-int placement_reserve(const struct placement *placement, struct result *result, const char *job,
-                      struct error *error)
+int placement_reserve(struct placement *placement, struct result *result,
+                      const struct script_table *script, const char *job, struct error *error)
 {
     const struct plan *plan = &result->plan;
     uint64_t needs[MAX_DEVICES] = {0}, elsewhere = 0;
-    EACH (rank, plan->ranks)
+    bool with_scratch = false;
+    for (size_t i = 0; script && i < plan->ranks.count; i++)
+        with_scratch |= script->parts[i].scratch_bytes > 0;
+    for (size_t i = 0; i < plan->ranks.count; i++) {
+        const struct plan_rank *rank = &plan->ranks.at[i];
         needs[rank->device] += ledger_size(result->adapters[rank->device], rank->span);
+        if (with_scratch)
+            needs[rank->device] +=
+                ledger_size(result->adapters[rank->device], script->parts[i].scratch_bytes);
+    }
     for (size_t device = 0; device < result->device_count; device++) {
         if (needs[device])
             TRY(ledger_check(result->adapters[device], needs[device], placement->budgets[device],
@@ -76,6 +84,19 @@ int placement_reserve(const struct placement *placement, struct result *result, 
         result->ranks[i] = (struct resident_rank){
             ledger_enter(adapter, ledger_size(adapter, plan->ranks.at[i].span), job),
             .table_fd = -1};
+        if (with_scratch)
+            PUSH(placement->scratch,
+                 ledger_enter(adapter, ledger_size(adapter, script->parts[i].scratch_bytes), job));
     }
     return 0;
+}
+
+void placement_free_scratch(struct placement *placement)
+{
+    EACH (residence, placement->scratch) {
+        residence_let_go(*residence);
+        residence_release(*residence);
+    }
+    free(TAKE(placement->scratch.at));
+    placement->scratch.count = placement->scratch.room = 0;
 }

@@ -114,6 +114,9 @@ const struct buffer *result_json(struct result *result)
     buffer_printf(out,
                   "  \"bytes\": %" PRIu64 ",\n  \"bytes_read\": %" PRIu64 ",\n  \"seconds\": %.6f",
                   result->bytes, (uint64_t)result_board(result)->bytes_read, result->seconds);
+    if (result->computed.kernel_ns)
+        buffer_printf(out, ",\n  \"kernel_seconds\": %.6f,\n  \"kernels_compiled\": %u",
+                      (double)result->computed.kernel_ns / 1e9, result->computed.compiled);
     print_list(result, "shards", result->plan.shards.count, print_shard, out);
     print_list(result, "ranks", result->plan.ranks.count, print_rank, out);
     buffer_puts(out, ",\n  \"collectives\": ");

@@ -32,6 +32,7 @@ struct result {
     uint64_t bytes; /* of the shards */
     struct resident_rank *ranks;
     struct crew_report exchanged;
+    struct script_report computed;
     double seconds;
     struct buffer json, sums; /* made when they are first wanted */
 };

@@ -53,6 +53,7 @@ static void describe(struct record *record, struct fields *fields)
     keep_ranks(fields, result);
     KEEP(fields, result->bytes);
     KEEP(fields, result->exchanged);
+    KEEP(fields, result->computed);
     KEEP(fields, result->seconds);
     /* An open file must go on with the same text, even if the next version would word it anew. */
     keep_text(fields, &result->json);

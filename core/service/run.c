@@ -18,6 +18,8 @@ void run_free(struct run **reference)
         result_release(&operand->result);
     free(run->operands.at);
     free(run->first_turn);
+    placement_free_scratch(&run->placement);
+    mapping_close(&run->script);
     timer_stop(&run->cancel_deadline);
     if (result_board(run->result))
         job_totals.bytes_read += result_board(run->result)->bytes_read;
@@ -48,7 +50,10 @@ static void fail_whole(struct run *run, const struct error *cause)
     struct error error;
     error_set(&error, cause->code, "%s%s %s",
               plan->shards.count ? plan_text(plan, plan->shards.at[0].path) : "the result",
-              plan->shards.count > 1 ? ", with the other files," : "", cause->text);
+              plan->shards.count > 1 ? ", with the other files,"
+              : run->script.data     ? ", with its intermediate values,"
+                                     : "",
+              cause->text);
     run_fail(run, &error);
 }
 
@@ -88,6 +93,7 @@ static void on_frozen(void *context, unsigned rank, struct message *answer,
 
 void run_freeze(struct run *run)
 {
+    placement_free_scratch(&run->placement);
     run->stage = FREEZING;
     run->pending = run->result->plan.ranks.count;
     for (unsigned rank = 0; rank < run->pending; rank++)
@@ -95,11 +101,21 @@ void run_freeze(struct run *run)
     publish_if_ready(run);
 }
 
-static void on_allocated(void *context, unsigned rank, struct message *answer,
+struct residence *run_region(const struct run *run, size_t number)
+{
+    size_t ranks = run->result->plan.ranks.count;
+    return number < ranks ? run->result->ranks[number].residence
+           : number - ranks < run->placement.scratch.count
+               ? run->placement.scratch.at[number - ranks]
+               : NULL;
+}
+
+static void on_allocated(void *context, unsigned region, struct message *answer,
                          const struct worker_failure *failure)
 {
     struct run *run = context;
-    struct residence *residence = run->result->ranks[rank].residence;
+    struct residence *residence = run_region(run, region);
+    size_t rank = region % run->result->plan.ranks.count;
     struct error error;
     if (failure && failure->fault.error.code == -ENOMEM) {
         ledger_device_full(residence->adapter, residence->size, failure->free_bytes, residence->job,
@@ -110,7 +126,9 @@ static void on_allocated(void *context, unsigned rank, struct message *answer,
     } else if ((residence->fd = take_fd(&answer->fds[0])) < 0) {
         job_fail(run->job, "the daemon is out of descriptors", NULL);
     } else if (--run->pending == 0) {
-        (run->result->op == OP_COMPUTE ? run_exchange : run_stream)(run);
+        (run->result->op != OP_COMPUTE ? run_stream
+         : run->crew_computes          ? run_exchange
+                                       : run_compute)(run);
     }
 }
 
@@ -133,6 +151,12 @@ static int accept_plan(struct run *run, int fd, struct error *error)
     return 0;
 }
 
+void run_take_script(struct run *run, int fd)
+{
+    if (mapping_open(&run->script, fd, false) < 0)
+        job_fail(run->job, "the daemon cannot map the job's script", NULL);
+}
+
 void run_take_plan(struct run *run, int fd)
 {
     struct result *result = run->result;
@@ -141,7 +165,8 @@ void run_take_plan(struct run *run, int fd)
         run_fail(run, &error);
         return;
     }
-    if (placement_reserve(&run->placement, result, run->job->item.name, &error) < 0) {
+    if (placement_reserve(&run->placement, result, run->script.data, run->job->item.name, &error) <
+        0) {
         fail_whole(run, &error);
         return;
     }
@@ -151,13 +176,13 @@ void run_take_plan(struct run *run, int fd)
         return;
     }
     run->stage = RESERVING;
-    run->pending = result->plan.ranks.count;
-    for (unsigned rank = 0; rank < result->plan.ranks.count; rank++) {
-        const struct residence *residence = result->ranks[rank].residence;
+    run->pending = result->plan.ranks.count + run->placement.scratch.count;
+    for (unsigned region = 0; region < run->pending; region++) {
+        const struct residence *residence = run_region(run, region);
         struct memory_request request = {residence->id, residence->size};
         worker_ask(residence->adapter,
                    (struct letter){WORKER_ALLOCATE, 0, &request, sizeof(request)}, on_allocated,
-                   run, rank);
+                   run, region);
     }
     if (!run->pending)
         run_stream(run);
@@ -170,6 +195,8 @@ static void on_opener(void *owner, struct message *message)
         job_fail(run->job, "the process that opens the job's files died; run the job again", NULL);
     } else if (message->header.type == OPENER_ERROR) {
         run_fail(run, message->data);
+    } else if (message->header.type == OPENER_SCRIPT) {
+        run_take_script(run, take_fd(&message->fds[0]));
     } else if (message->header.type == OPENER_PLAN) {
         run_take_plan(run, take_fd(&message->fds[0]));
     } else if (mapping_open(&run->result->companions, take_fd(&message->fds[0]), false) < 0) {

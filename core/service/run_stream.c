@@ -54,7 +54,7 @@ static void after_streams(struct run *run)
     else if (retired < 0 || verdict_conclude(&run->verdict, result, &error) < 0)
         run_fail(run, &error);
     else
-        (run->crew ? run_exchange : run_freeze)(run);
+        (run->crew ? run_exchange : run_compute)(run);
 }
 
 static void on_streamed(void *context, unsigned device, struct message *answer,
@@ -80,10 +80,10 @@ static size_t list_targets(struct run *run, uint32_t device, struct stream_reque
     EACH (move, plan->moves)
         written[move->rank] |= is_reader(run, device, &plan->shards.at[move->shard]);
     size_t count = 0;
-    request->rank_count = (uint32_t)plan->ranks.count;
-    for (size_t rank = 0; rank < plan->ranks.count; rank++) {
-        const struct residence *residence = result->ranks[rank].residence;
-        bool foreign = plan->ranks.at[rank].device != device;
+    request->rank_count = (uint32_t)(plan->ranks.count + run->placement.scratch.count);
+    for (size_t rank = 0; rank < request->rank_count; rank++) {
+        const struct residence *residence = run_region(run, rank);
+        bool foreign = plan->ranks.at[rank % plan->ranks.count].device != device;
         if (!written[rank] || (foreign && run->in_turns))
             continue;
         if (adapter_is_host(residence->adapter) != adapter_is_host(result->adapters[device])) {

@@ -177,7 +177,8 @@ void workers_cancel(const void *context)
 {
     EACH (worker, workers)
         EACH (call, (*worker)->calls)
-            if (call->context == context && call->type == WORKER_STREAM && (*worker)->child)
+            if (call->context == context &&
+                (call->type == WORKER_STREAM || call->type == WORKER_COMPUTE) && (*worker)->child)
                 child_send((*worker)->child, &(struct letter){WORKER_CANCEL, call->id});
 }
 

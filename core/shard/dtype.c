@@ -8,7 +8,7 @@ static const struct {
     const char *name;
     size_t length;
     unsigned bits;
-} dtypes[] = {DTYPES(ROW)};
+} dtypes[] = {DTYPES(ROW)[DTYPE_C128] = ROW(C128, 128, 5)};
 
 const char *dtype_name(enum dtype dtype)
 {
@@ -18,6 +18,12 @@ const char *dtype_name(enum dtype dtype)
 unsigned dtype_bits(enum dtype dtype)
 {
     return dtypes[dtype].bits;
+}
+
+enum dtype_kind dtype_kind(enum dtype dtype)
+{
+    return dtype == DTYPE_BOOL ? KIND_BOOL : dtype <= DTYPE_I64 ? KIND_INTEGER
+           : dtype == DTYPE_C64 || dtype == DTYPE_C128 ? KIND_COMPLEX : KIND_FLOAT;
 }
 
 enum dtype dtype_named(const char *name, size_t length)

@@ -29,11 +29,14 @@
     X(F4, 4, 17)
 
 #define DTYPE_ENUMERATOR(name, bits, dlpack) DTYPE_##name,
-enum dtype { DTYPES(DTYPE_ENUMERATOR) DTYPE_COUNT };
+/* No file holds C128. It is for the intermediate values of a compute job. */
+enum dtype { DTYPES(DTYPE_ENUMERATOR) DTYPE_COUNT, DTYPE_C128, DTYPE_LIMIT };
+enum dtype_kind { KIND_BOOL, KIND_INTEGER, KIND_FLOAT, KIND_COMPLEX };
 
 enum { MAX_DIMS = 32 };
 
 const char *dtype_name(enum dtype dtype);
 unsigned dtype_bits(enum dtype dtype);
+enum dtype_kind dtype_kind(enum dtype dtype);
 /* DTYPE_COUNT if there is none of that name. */
 enum dtype dtype_named(const char *name, size_t length);

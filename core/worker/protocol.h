@@ -2,6 +2,7 @@
  * named by an id, but always comes with its descriptor, so a new worker can take over. */
 #pragma once
 
+#include "core/launch/script.h"
 #include "core/plan/board.h"
 
 enum request_type {
@@ -11,9 +12,10 @@ enum request_type {
     WORKER_STREAM,    /* a stream_request; the plan, board and feed, then each rank's memory */
     WORKER_FREEZE,    /* a memory_request and the memory; answers with its digest, on a GPU */
     WORKER_READ,      /* a memory_request, spans, and the memory; answers with the bytes */
-    /* These two get no answer. */
-    WORKER_RELEASE, /* the message's id is the memory's */
-    WORKER_CANCEL,  /* the message's id is the request's */
+    WORKER_COMPUTE,   /* a compute_request; the script, then memory; answers with a script_report */
+                      /* These two get no answer. */
+    WORKER_RELEASE,   /* the message's id is the memory's */
+    WORKER_CANCEL,    /* the message's id is the request's */
 };
 
 /* An answer has the id of its request. */
@@ -37,6 +39,12 @@ struct stream_request {
 };
 
 enum { STREAM_PLAN, STREAM_BOARD, STREAM_FEED, STREAM_FIRST_RANK };
+
+/* Memory that the launches do not use has id 0 and no descriptor. */
+struct compute_request {
+    uint32_t rank, memory_count;
+    struct memory_request memories[MEMORY_OPERANDS + MAX_OPERANDS];
+};
 
 struct worker_failure {
     struct fault fault;

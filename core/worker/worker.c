@@ -10,15 +10,16 @@ struct task {
     struct message request;
     struct memory *memories[MAX_RANKS];
     struct stream *stream;
+    atomic_bool cancelled;
     struct buffer answer;
     int answer_fd;
     struct worker_failure failure;
 };
 
 static struct runtime *runtime;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for `streaming` */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for `cancellable` */
 static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER;
-static VECTOR(struct task *) streaming;
+static VECTOR(struct task *) cancellable;
 
 static int open_device(struct task *task, struct error *error)
 {
@@ -45,8 +46,8 @@ static int read_spans(struct task *task, struct error *error)
     const struct span *span = (const void *)((const struct memory_request *)task->request.data + 1);
     const char *end = (const char *)task->request.data + task->request.header.size;
     for (; (const char *)span < end; span++)
-        TRY(runtime->backend->download(task->memories[0], span->offset, span->size,
-                                       buffer_extend(&task->answer, span->size), error));
+        TRY(region_download(runtime, (struct region){task->memories[0], span->offset}, span->size,
+                            buffer_extend(&task->answer, span->size), error));
     return 0;
 }
 
@@ -74,6 +75,13 @@ static int freeze_rank(struct task *task, struct error *error)
     return result;
 }
 
+static void allow_cancel(struct task *task)
+{
+    pthread_mutex_lock(&lock);
+    PUSH(cancellable, task);
+    pthread_mutex_unlock(&lock);
+}
+
 static int prepare_stream(struct task *task, struct error *error)
 {
     const struct stream_request *request = task->request.data;
@@ -90,9 +98,7 @@ static int prepare_stream(struct task *task, struct error *error)
             return request->foreign[i] ? error->code = -EXDEV : result;
         task->stream->targets[i] = task->memories[i]->address;
     }
-    pthread_mutex_lock(&lock);
-    PUSH(streaming, task);
-    pthread_mutex_unlock(&lock);
+    allow_cancel(task);
     return 0;
 }
 
@@ -102,12 +108,47 @@ static int run_stream(struct task *task, struct error *error)
     return error->code;
 }
 
+static int prepare_compute(struct task *task, struct error *error)
+{
+    const struct compute_request *request = task->request.data;
+    _Static_assert(COUNT(request->memories) <= COUNT(task->memories), "a task holds them all");
+    for (uint32_t i = 0, next = 1; i < request->memory_count; i++)
+        if (request->memories[i].id)
+            TRY(memories_get(runtime, &request->memories[i], &task->request.fds[next++], false,
+                             &task->memories[i], error));
+    allow_cancel(task);
+    return 0;
+}
+
+static int run_compute(struct task *task, struct error *error)
+{
+    const struct compute_request *request = task->request.data;
+    SCOPED(mapping_close) struct mapping script = {0};
+    if (mapping_open(&script, take_fd(&task->request.fds[0]), false) < 0)
+        return FAIL(error, ENOMEM, "cannot map the job's script");
+    struct script_part part = ((const struct script_table *)script.data)->parts[request->rank];
+    const char *launches = (const char *)script.data + part.start;
+    struct launcher launcher = {runtime, task->memories, request->memory_count, &task->cancelled};
+    struct script_report report = {0};
+    int result = script_prepare(&launcher, launches, part.size, error);
+    if (result == 0)
+        result = script_run(&launcher, launches, part.size, &report, error);
+    if (result != -EIO)
+        task->failure.fault.phase = PHASE_NONE;
+    buffer_add(&task->answer, &report, sizeof(report));
+    return result;
+}
+
 static void cancel(uint64_t id)
 {
     pthread_mutex_lock(&lock);
-    EACH (task, streaming)
-        if ((*task)->request.header.id == id)
+    EACH (task, cancellable) {
+        if ((*task)->request.header.id != id)
+            continue;
+        (*task)->cancelled = true;
+        if ((*task)->stream)
             stream_stop((*task)->stream, NULL);
+    }
     pthread_mutex_unlock(&lock);
 }
 
@@ -121,6 +162,7 @@ static const struct handler {
     [WORKER_STREAM] = {prepare_stream, run_stream},
     [WORKER_FREEZE] = {map_rank, freeze_rank},
     [WORKER_READ] = {map_rank, read_spans},
+    [WORKER_COMPUTE] = {prepare_compute, run_compute},
 };
 
 static void answer(const struct task *task, int result)
@@ -143,7 +185,7 @@ static void finish(struct task *task, int result)
     if (result == -ENOMEM && runtime)
         task->failure.free_bytes = runtime->backend->free_bytes(runtime);
     pthread_mutex_lock(&lock);
-    REMOVE(streaming, task);
+    REMOVE(cancellable, task);
     pthread_mutex_unlock(&lock);
 
     /* Borrowed ranks are unmapped before the answer, so that their owner can seal them. */

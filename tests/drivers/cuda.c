@@ -127,6 +127,9 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
                          cu_stream stream, void **arguments, void **extra)
 {
     MAY_FAIL(current);
+    /* Fused kernels are compiled, if NVRTC is there, but nothing here can run them. */
+    if (equal((const char *)function, "fused"))
+        return 0;
     if (equal((const char *)function, "hash_memory")) {
         hash_memory(blocks, arguments);
         return 0;
@@ -153,6 +156,13 @@ cu_result cuStreamSynchronize(cu_stream stream)
         usleep(2000);
     MAY_FAIL(current);
     return 0;
+}
+
+/* NVRTC asks any driver that it finds for this, and goes on without it. */
+cu_result cuGetExportTable(const void **table, const struct cu_uuid *which);
+cu_result cuGetExportTable(const void **table, const struct cu_uuid *which)
+{
+    return INVALID_VALUE;
 }
 
 static void *at(cu_address address)
@@ -193,6 +203,7 @@ SUCCEEDS(cuCtxPopCurrent_v2, cu_context *context)
 SUCCEEDS(cuCtxSetCurrent, cu_context context)
 SUCCEEDS(cuCtxSynchronize, void)
 SUCCEEDS(cuModuleLoadData, cu_module *module, const void *image)
+SUCCEEDS(cuModuleUnload, cu_module module)
 SUCCEEDS(cuStreamDestroy_v2, cu_stream stream)
 SUCCEEDS(cuMemFree_v2, cu_address address)
 SUCCEEDS(cuMemUnmap, cu_address address, size_t size)

@@ -18,7 +18,7 @@ def save(folder, tensors, config=None):
     return folder
 
 
-def rank(job, number):
+def rank(job, number=0):
     return safetensors.torch.load((job / f"ranks/{number}/model.safetensors").read_bytes())
 
 

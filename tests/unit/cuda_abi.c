@@ -1,7 +1,9 @@
 /* Holds the project's declarations of the driver API against the toolkit's. */
+#include <cublas_v2.h>
 #include <cuda.h>
 
 #include "core/backend/cuda_abi.h"
+#include "core/launch/cublas_abi.h"
 #include "tests/unit/checks.h"
 
 Test(cuda_abi, constants_match)
@@ -21,6 +23,19 @@ Test(cuda_abi, constants_match)
         {CU_ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE},
         {CU_REGISTER_MAPPED, CU_MEMHOSTREGISTER_DEVICEMAP},
         {CU_STREAM_INDEPENDENT, CU_STREAM_NON_BLOCKING},
+        {BLAS_ALLOC_FAILED, CUBLAS_STATUS_ALLOC_FAILED},
+        {BLAS_EXECUTION_FAILED, CUBLAS_STATUS_EXECUTION_FAILED},
+        {BLAS_SUMS_STAY_WIDE, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION},
+        {BLAS_COMPUTE_F32, CUBLAS_COMPUTE_32F},
+        {BLAS_COMPUTE_F64, CUBLAS_COMPUTE_64F},
+        {BLAS_ANY_ALGORITHM, CUBLAS_GEMM_DEFAULT},
+        {BLAS_F32, CUDA_R_32F},
+        {BLAS_F64, CUDA_R_64F},
+        {BLAS_F16, CUDA_R_16F},
+        {BLAS_C64, CUDA_C_32F},
+        {BLAS_C128, CUDA_C_64F},
+        {BLAS_BF16, CUDA_R_16BF},
+        {true, CUBLAS_OP_T},
     };
     for (size_t i = 0; i < COUNT(pairs); i++)
         cr_assert_eq(pairs[i][0], pairs[i][1], "pair %zu", i);

@@ -35,6 +35,7 @@ static cu_result retain(cu_context *out, cu_device d) { *out = (cu_context)&call
 static cu_result make_current(cu_context context) { return record("current", -1); }
 static cu_result load(cu_module *out, const void *image) { return record("load", -1); }
 static cu_result function(cu_function *out, cu_module module, const char *called) { return 0; }
+static cu_result stream(cu_stream *out, unsigned flags) { return record("stream", -1); }
 static cu_result synchronize(void) { return record("synchronize", -1); }
 static cu_result release(cu_device d) { return record("release", d); }
 /* clang-format on */
@@ -54,6 +55,7 @@ static const struct cuda_driver driver = {
     .cuCtxSetCurrent = make_current,
     .cuModuleLoadData = load,
     .cuModuleGetFunction = function,
+    .cuStreamCreate = stream,
     .cuCtxSynchronize = synchronize,
     .cuDevicePrimaryCtxRelease_v2 = release,
 };
@@ -125,7 +127,7 @@ Test(runtime, opens_and_closes_in_order)
     assert_ok(cuda_open_with(&driver, &census.exposures.at[1], &runtime, &error));
     runtime->backend->close(runtime);
     cr_assert_str_eq(calls.data,
-                     "init count uuid0 uuid1 retain1 current load synchronize release1 ");
+                     "init count uuid0 uuid1 retain1 current load stream synchronize release1 ");
 
     failing = "retain1";
     assert_fails(cuda_open_with(&driver, &census.exposures.at[1], &runtime, &error),

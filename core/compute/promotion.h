@@ -1,0 +1,15 @@
+/* The type of a result, by PyTorch's rules. Pure. */
+#pragma once
+
+#include "core/base/error.h"
+#include "core/shard/dtype.h"
+
+/* An operand of a lower standing decides the type only if it is of a higher kind. */
+enum standing { A_NUMBER, A_SCALAR, A_TENSOR };
+
+struct typed {
+    enum dtype dtype;
+    enum standing standing;
+};
+
+int promote(const struct typed *operands, size_t count, enum dtype *dtype, struct error *error);

@@ -1,0 +1,1 @@
+sources += files('config.c', 'lora.c', 'merge.c')
