@@ -1,9 +1,7 @@
 #include <poll.h>
 
-#include "core/base/text.h"
 #include "core/service/gauges.h"
 #include "core/service/routes.h"
-#include "core/shard/scanner.h"
 #include "fs/commands.h"
 #include "fs/operations.h"
 #include "fs/streams.h"
@@ -32,7 +30,7 @@ static void close_handle(struct handle *handle)
 static void open_now(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
 {
     struct node node;
-    if (!node_from_id(id, &node)) {
+    if (!resolve(request, id, &node)) {
         fuse_reply_err(request, ENOENT);
         return;
     }
@@ -42,14 +40,22 @@ static void open_now(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *i
         fuse_reply_err(request, EACCES);
         return;
     }
-    struct handle *handle = handle_new(&node);
-    handle->reader = fuse_req_ctx(request)->uid;
+    struct handle *handle = handle_new(&node, fuse_req_ctx(request));
+    if (!handle) {
+        fuse_reply_err(request, EMFILE);
+        return;
+    }
     if (writes && behaviour == MANIFEST)
         handle->draft = job_draft(as_job(node.item), info->flags & O_TRUNC);
     if (is_stream(behaviour))
         stream_begin(handle);
     else if ((info->flags & O_ACCMODE) != O_WRONLY)
         handle_take_snapshot(handle, &node);
+    if (!handle_charge(handle)) {
+        close_handle(handle);
+        fuse_reply_err(request, EDQUOT);
+        return;
+    }
     info->fh = handle->number;
     info->direct_io = 1;
     info->nonseekable = is_stream(behaviour);
@@ -95,10 +101,10 @@ void file_read(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset,
         fuse_reply_buf(request, handle->data + start, MIN(size, handle->size - start));
 }
 
-static struct writer writer_of(fuse_req_t request)
+static struct writer writer_of(fuse_req_t request, const struct handle *handle)
 {
     const struct fuse_ctx *context = fuse_req_ctx(request);
-    return (struct writer){context->pid, context->uid, context->gid};
+    return (struct writer){context->pid, context->uid, context->gid, handle->holder};
 }
 
 /* A route may come in several writes. It is imported by the one that completes its JSON. */
@@ -110,13 +116,11 @@ static int write_route(struct handle *handle, struct item *item, const char *dat
         return FAIL(error, EFBIG, "the route is above the limit of 1 MiB");
     buffer_add(text, data, size);
     record_touch(&handle->record);
-    const char *start = skip_byte_order_mark(buffer_text(text));
-    struct scanner scanner = scanner_over(start, text->size - (size_t)(start - buffer_text(text)));
-    /* A token that the write cut short stops the scanner a few bytes before the end. */
-    if (!scan_skip(&scanner) && scanner.end - scanner.at < 6 && !strchr(scanner.at, '\n'))
+    if (!json_has_ended(&handle->written_end, text))
         return PENDING;
     int result = route_import(as_route(item), text, error);
     record_cut_text(&handle->record, HANDLE_WRITTEN, text, 0);
+    handle->written_end = (struct json_end){0};
     return result;
 }
 
@@ -131,10 +135,9 @@ static void reply_to_write(fuse_req_t request, size_t size, int result)
 static void commands_done(struct completion *completion, const struct error *error)
 {
     AUTO_FREE struct deferred *write = CONTAINER(completion, struct deferred, completion);
-    reply_to_write(write->request, write->size,
-                   !error                   ? 0
-                   : error->code == -EEXIST ? -EEXIST
-                                            : -EINVAL);
+    int code = error ? error->code : 0;
+    bool is_telling = !code || code == -EEXIST || code == -EPERM || code == -EDQUOT;
+    reply_to_write(write->request, write->size, is_telling ? code : -EINVAL);
 }
 
 void file_write(fuse_req_t request, fuse_ino_t id, const char *data, size_t size, off_t offset,
@@ -147,11 +150,11 @@ void file_write(fuse_req_t request, fuse_ino_t id, const char *data, size_t size
     if (!node_from_id(id, &node)) {
         fuse_reply_err(request, ENOENT);
     } else if (handle->behaviour == CONTROL) {
-        commands_run(node.item, data, size, writer_of(request), channel_request(),
+        commands_run(node.item, data, size, writer_of(request, handle), channel_request(),
                      defer((struct deferred){{commands_done}, request, .size = size}));
     } else {
         int result = handle->draft ? job_write(as_job(node.item), handle->draft, data, size,
-                                               writer_of(request), &error)
+                                               writer_of(request, handle), &error)
                                    : write_route(handle, node.item, data, size, &error);
         /* bash writes the rest of its lines after a refusal, which must not wipe the cause. */
         if (result < 0 || (result != PENDING && !handle->refused))
@@ -170,7 +173,7 @@ void file_flush(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
     struct error error;
     int result = 0;
     if (handle->draft && node_from_id(id, &node)) {
-        result = job_flush(as_job(node.item), handle->draft, writer_of(request), &error);
+        result = job_flush(as_job(node.item), handle->draft, writer_of(request, handle), &error);
         if (result < 0)
             item_answer(node.item, result, &error);
     } else if (handle->written.size > strspn(buffer_text(&handle->written), " \t\r\n") &&

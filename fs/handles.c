@@ -1,6 +1,9 @@
 #include "fs/handles.h"
 
+#include "core/service/permission.h"
 #include "core/service/result_record.h"
+
+#define FREE_BYTES (16 * KIB) /* so that a user at the limit can still read why */
 
 /* A handle's number is its place here plus one. */
 static VECTOR(struct handle *) table;
@@ -22,9 +25,18 @@ static void describe(struct record *record, struct fields *fields)
     KEEP(fields, handle->refused);
     KEEP(fields, handle->ended);
     KEEP(fields, handle->end_errnum);
-    KEEP(fields, handle->reader);
+    KEEP(fields, handle->holder);
     KEEP(fields, handle->is_polled);
     KEEP(fields, handle->pollers);
+    KEEP(fields, handle->written_end);
+    keep_charge(fields, &handle->place, USER_FILES);
+    keep_charge(fields, &handle->bytes, USER_DRAFTS);
+    bool has_reader = handle->reader;
+    KEEP(fields, has_reader);
+    if (has_reader && !handle->reader)
+        handle->reader = NEW(struct caller, 1);
+    if (has_reader)
+        keep_rights(fields, handle->reader);
 }
 
 static const struct record_type handle_type = {RECORD_HANDLE, describe};
@@ -55,12 +67,43 @@ uint64_t handle_limit(void)
     return table.count + 1;
 }
 
-struct handle *handle_new(const struct node *node)
+/* Finding out more than the user and group is slow, so it is done only where it matters. */
+static void identify(struct handle *handle, const struct fuse_ctx *user)
 {
+    handle->holder = (struct holder){user->uid, user->gid};
+    if (handle->behaviour != EVENTS && handle->behaviour != MANIFEST &&
+        handle->behaviour != CONTROL)
+        return;
+    AUTO_FREE struct caller *caller = NEW(struct caller, 1);
+    caller_identify(user->pid, user->uid, user->gid, caller);
+    handle->holder.reads_any_file = caller->reads_any_file;
+    if (handle->behaviour == EVENTS)
+        handle->reader = TAKE(caller);
+}
+
+bool handle_charge(struct handle *handle)
+{
+    size_t size = handle->text.size;
+    charge_clear(&handle->bytes, USER_DRAFTS);
+    record_touch(&handle->record);
+    if (size <= FREE_BYTES)
+        return true;
+    if (size > usage_room(USER_DRAFTS, handle->holder.uid))
+        return false;
+    charge_set(&handle->bytes, USER_DRAFTS, handle->holder.uid, size);
+    return true;
+}
+
+struct handle *handle_new(const struct node *node, const struct fuse_ctx *user)
+{
+    if (!usage_room(USER_FILES, user->uid))
+        return NULL;
     struct handle *handle = NEW(struct handle, 1);
     *handle =
         (struct handle){.node = node_id(node), .behaviour = node->type->behaviour, .data = ""};
     node_stat(node, &handle->status);
+    identify(handle, user);
+    charge_set(&handle->place, USER_FILES, user->uid, 1);
     if (!vacant.count) {
         PUSH(table, NULL);
         PUSH(vacant, table.count);
@@ -81,6 +124,9 @@ void handle_free(struct handle *handle)
     table.at[handle->number - 1] = NULL;
     PUSH(vacant, handle->number);
     record_forget(&handle->record);
+    charge_clear(&handle->place, USER_FILES);
+    charge_clear(&handle->bytes, USER_DRAFTS);
+    free(handle->reader);
     buffer_free(&handle->text);
     buffer_free(&handle->written);
     result_release(&handle->source.result);

@@ -1,7 +1,9 @@
 /* Open files and directories. The kernel knows one by a number, never by a pointer. Server only. */
 #pragma once
 
+#include "core/opener/caller.h"
 #include "fs/fuse.h"
+#include "fs/json_end.h"
 #include "fs/tree.h"
 
 struct parked_read {
@@ -13,6 +15,8 @@ struct handle {
     uint64_t number, node;
     enum behaviour behaviour;
     struct stat status; /* when it was opened */
+    struct holder holder;
+    struct charge place, bytes;
 
     /* The snapshot: `text`, or bytes that `source.result` lends. For a stream, `text` is what has
      * not been read yet. */
@@ -23,11 +27,12 @@ struct handle {
 
     struct draft *draft;
     struct buffer written; /* to route.json */
-    bool refused;          /* a write through this handle has been */
+    struct json_end written_end;
+    bool refused; /* a write through this handle has been */
 
     bool ended;
     int end_errnum;
-    uid_t reader;
+    struct caller *reader; /* of events */
     VECTOR(struct parked_read) parked;
     bool is_polled;
     uint64_t pollers;
@@ -38,7 +43,10 @@ struct handle {
 
 enum { HANDLE_TEXT, HANDLE_WRITTEN }; /* the texts of its record */
 
-struct handle *handle_new(const struct node *node);
+/* NULL if the user has too many. */
+struct handle *handle_new(const struct node *node, const struct fuse_ctx *user);
+/* Counts `text` against its user. False, and nothing is counted, if it does not fit. */
+bool handle_charge(struct handle *handle);
 struct handle *handle_numbered(uint64_t number);
 void handle_free(struct handle *handle);
 void handle_take_snapshot(struct handle *handle, const struct node *node);

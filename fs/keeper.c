@@ -9,6 +9,7 @@
 #include "core/base/files.h"
 #include "core/base/loop.h"
 #include "fs/mount.h"
+#include "fs/notify.h"
 #include "fs/succession.h"
 
 #define LAST_WAIT (10 * SECOND)
@@ -18,12 +19,15 @@ static int starter = -1; /* a pipe to the process that the user is waiting for *
 static struct error failure;
 static sigset_t handled;
 
-static void tell_starter(void)
+static void tell_starter(const char *warning)
 {
+    struct error news = failure;
+    if (!failure.code && *warning)
+        error_set(&news, 0, "mounted, but no job can run yet: %s", warning);
     if (starter >= 0)
-        write_all(starter, &failure, sizeof(failure));
-    else if (failure.code)
-        log_line("%s", failure.text);
+        write_all(starter, &news, sizeof(news));
+    else if (*news.text)
+        log_line("%s", news.text);
     close_fd(&starter);
 }
 
@@ -38,7 +42,7 @@ static _Noreturn void wait_as_starter(int pipe)
     else
         error_set(&failure, -EIO,
                   "the daemon died while it was starting; run it with -f to see why");
-    if (failure.code)
+    if (*failure.text)
         log_line("%s", failure.text);
     _exit(failure.code ? EXIT_FAILURE : EXIT_SUCCESS);
 }
@@ -61,10 +65,12 @@ static int go_to_background(struct error *error)
     return 0;
 }
 
-static void on_ready(void)
+static void on_ready(const char *warning)
 {
     log_line("serving %s", mount.path);
-    tell_starter();
+    AUTO_FREE char *news = format("READY=1\nMAINPID=%d\nSTATUS=%s", getpid(), warning);
+    notify(news);
+    tell_starter(warning);
 }
 
 static void on_over(const struct error *error)
@@ -135,16 +141,18 @@ int keeper_run(struct options *options)
         sigaddset(&handled, signals[i]);
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &handled, NULL);
+    notify_start();
     wait_when_short_of_memory();
     if (mount_make(&mount, options, &failure) == 0) {
         serve(options, &failure);
+        notify("STOPPING=1");
         succession_stop();
         mount_remove(&mount);
         outlive_everyone();
     }
     if (starter >= 0 && !failure.code)
         error_set(&failure, -EINTR, "the mount was stopped while it was starting");
-    tell_starter();
+    tell_starter("");
     fuse_opt_free_args(&options->fuse);
     return failure.code ? EXIT_FAILURE : EXIT_SUCCESS;
 }

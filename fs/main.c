@@ -39,7 +39,7 @@ int main(int argc, char **argv)
     static struct options options;
     struct error error;
     if (options_parse(argc, argv, &options, &error) == 0)
-        return keeper_run(&options);
+        return options.is_fake ? EXIT_SUCCESS : keeper_run(&options);
     log_line("%s", error.text);
     return 2;
 }

@@ -1,5 +1,6 @@
 #include "fs/mount.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
@@ -45,6 +46,35 @@ static bool find(struct mount *wanted)
     return false;
 }
 
+/* `path` need not exist yet. */
+static bool is_inside(const char *path, const char *directory)
+{
+    AUTO_FREE char *part = format("%s", path);
+    char real[PATH_MAX];
+    while (!realpath(part, real)) {
+        char *slash = strrchr(part, '/');
+        if (slash == part)
+            return false;
+        *slash = '\0';
+    }
+    size_t length = strlen(directory);
+    return starts_with(real, directory) && (real[length] == '/' || !real[length]);
+}
+
+static int check_device(struct error *error)
+{
+    AUTO_CLOSE int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+    if (fd < 0 && (errno == ENOENT || errno == ENODEV || errno == ENXIO))
+        return FAIL(error, errno,
+                    "there is no /dev/fuse; run modprobe fuse, or give the container that device");
+    if (fd < 0)
+        return FAIL(
+            error, errno,
+            "cannot open /dev/fuse: %s; give it mode 0666, or allow the container that device",
+            strerror(errno));
+    return 0;
+}
+
 int mount_make(struct mount *mount, struct options *options, struct error *error)
 {
     static const struct fuse_lowlevel_ops none;
@@ -58,16 +88,19 @@ int mount_make(struct mount *mount, struct options *options, struct error *error
                     mount->path);
     if (!S_ISDIR(status.st_mode))
         return FAIL(error, ENOTDIR, "the mount point %s is not a directory", mount->path);
-    if (access("/dev/fuse", F_OK) < 0)
-        return FAIL(error, errno,
-                    "there is no /dev/fuse; run modprobe fuse, or give the container that device");
+    if (is_inside(options->settings.state_directory, mount->path))
+        return FAIL(error, EINVAL,
+                    "the mount would cover its own state directory %s; choose another with "
+                    "--state-dir",
+                    options->settings.state_directory);
+    TRY(check_device(error));
     mount->session = fuse_session_new(&options->fuse, &none, sizeof(none), NULL);
     if (!mount->session)
         return FAIL(error, EINVAL, "libfuse refused the -o options; see mount.fuse3(8)");
     if (fuse_session_mount(mount->session, mount->path) < 0)
         return FAIL(error, EPERM,
                     "cannot mount on %s; that takes root, or fusermount3 (package fuse3) "
-                    "and access to /dev/fuse and the mount point",
+                    "and write access to the mount point",
                     mount->path);
     if (find(mount))
         return 0;

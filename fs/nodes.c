@@ -36,7 +36,7 @@ SHOW(show_version)
 }
 SHOW(show_metrics)
 {
-    report_metrics(out);
+    report_metrics(node->for_owner, out);
 }
 SHOW(show_list)
 {
@@ -184,6 +184,14 @@ static bool has_tensor(const struct node *node)
 SHOW(show_manifest)
 {
     job_show_manifest(job(node), out);
+}
+static size_t manifest_size(const struct node *node)
+{
+    return job_manifest_size(job(node));
+}
+static size_t failures_size(const struct node *node)
+{
+    return job(node)->failures.size;
 }
 SHOW(show_clients)
 {
@@ -341,13 +349,13 @@ const struct node_type node_types[] = {
     ITEM_FILES(ROUTE),
     {ROUTE, "route.json", S_IFREG, show_route, NULL, IMPORT},
     ITEM_FILES(JOB),
-    {JOB, "manifest", S_IFREG, show_manifest, NULL, MANIFEST},
+    {JOB, "manifest", S_IFREG, show_manifest, NULL, MANIFEST, .size = manifest_size},
     {JOB, "wait", S_IFREG, show_outcome, NULL, WAIT},
     {JOB, "progress", S_IFREG, show_progress, NULL, PROGRESS},
     {JOB, "clients", S_IFREG, show_clients},
     {JOB, "result.json", S_IFREG, NULL, is_done, .borrow = lend_json},
     {JOB, "sums", S_IFREG, NULL, is_done, .borrow = lend_sums},
-    {JOB, "failures", S_IFREG, show_failures, has_failed},
+    {JOB, "failures", S_IFREG, show_failures, has_failed, .size = failures_size},
     {JOB, "attach", S_IFSOCK, NULL, has_socket},
     {FILES, NULL, S_IFREG, NULL, has_file, .borrow = lend_companion, .instance = nth_companion},
     {RANK, "adapter", S_IFLNK, show_rank_adapter, has_rank},

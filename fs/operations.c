@@ -2,16 +2,24 @@
 #include "fs/operations.h"
 
 #include "core/service/door.h"
+#include "core/service/permission.h"
 #include "core/service/routes.h"
 #include "fs/streams.h"
 
 /* Resolves an id, or answers the request and returns. */
 #define RESOLVE(id, name)                                                                          \
     struct node name;                                                                              \
-    if (!node_from_id(id, &(name))) {                                                              \
+    if (!resolve(request, id, &(name))) {                                                          \
         fuse_reply_err(request, ENOENT);                                                           \
         return;                                                                                    \
     }
+
+bool resolve(fuse_req_t request, fuse_ino_t id, struct node *node)
+{
+    bool exists = node_from_id(id, node);
+    node->for_owner = owns_mount(fuse_req_ctx(request)->uid);
+    return exists;
+}
 
 static void do_init(void *context, struct fuse_conn_info *connection)
 {
@@ -41,7 +49,7 @@ static void do_getattr(fuse_req_t request, fuse_ino_t id, struct fuse_file_info 
     (void)info;
     struct node node;
     struct stat status;
-    if (node_from_id(id, &node))
+    if (resolve(request, id, &node))
         node_stat(&node, &status);
     else if (!handle_stat(id, &status)) {
         fuse_reply_err(request, ENOENT);
@@ -69,7 +77,7 @@ static int change(const struct node *node, const struct stat *wanted, int fields
     if (fields & FUSE_SET_ATTR_MODE)
         node->item->mode = wanted->st_mode & 0777;
     if (fields & FUSE_SET_ATTR_UID)
-        node->item->uid = wanted->st_uid;
+        job_set_owner(as_job(node->item), wanted->st_uid);
     if (fields & FUSE_SET_ATTR_GID)
         node->item->gid = wanted->st_gid;
     return 0;
@@ -174,7 +182,11 @@ static void add_entry(void *context, const char *name, const struct node *node)
 static void do_opendir(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
 {
     RESOLVE(id, node);
-    struct handle *handle = handle_new(&node);
+    struct handle *handle = handle_new(&node, fuse_req_ctx(request));
+    if (!handle) {
+        fuse_reply_err(request, EMFILE);
+        return;
+    }
     info->fh = handle->number;
     fuse_reply_open(request, info);
 }
@@ -191,8 +203,15 @@ static void do_readdir(fuse_req_t request, fuse_ino_t id, size_t size, off_t off
         add_entry(&listing, ".", &node);
         add_entry(&listing, "..", &node);
         node_list(&node, add_entry, &listing);
-        handle->data = handle->text.data;
+        bool fits = handle_charge(handle);
+        if (!fits)
+            record_cut_text(&handle->record, HANDLE_TEXT, &handle->text, 0);
+        handle->data = buffer_text(&handle->text);
         handle->size = handle->text.size;
+        if (!fits) {
+            fuse_reply_err(request, EDQUOT);
+            return;
+        }
     }
     file_read(request, id, size, offset, info);
 }

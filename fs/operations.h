@@ -2,10 +2,14 @@
 #pragma once
 
 #include "fs/fuse.h"
+#include "fs/tree.h"
 
 #define MAX_WRITE (1 << 20)
 
 extern const struct fuse_lowlevel_ops operations;
+
+/* The node of an id, as the request's maker sees it. False if it has gone. */
+bool resolve(fuse_req_t request, fuse_ino_t id, struct node *node);
 
 /* Those on open files, in file_operations.c. */
 void file_open(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info);

@@ -33,12 +33,43 @@ static int set_host_adapters(struct options *options, const char *value, struct 
     return 0;
 }
 
-static int set_memory_limit(struct options *options, const char *value, struct error *error)
+static int set_size(uint64_t *limit, const char *value, struct error *error)
 {
-    uint64_t *limit = &options->settings.memory_limit;
     if (!parse_size(value, limit) || !*limit)
         return FAIL(error, EINVAL, "expected a size above 0, such as 64M or 40G, not '%s'", value);
     return 0;
+}
+
+static int set_memory_limit(struct options *options, const char *value, struct error *error)
+{
+    return set_size(&options->settings.memory_limit, value, error);
+}
+
+static int set_user_count(uint64_t *limit, const char *value, struct error *error)
+{
+    if (!parse_u64(value, limit) || !*limit)
+        return FAIL(error, EINVAL, "expected a number above 0, not '%s'", value);
+    return 0;
+}
+
+static int set_user_jobs(struct options *options, const char *value, struct error *error)
+{
+    return set_user_count(&options->settings.user_limits[USER_JOBS], value, error);
+}
+
+static int set_user_drafts(struct options *options, const char *value, struct error *error)
+{
+    return set_size(&options->settings.user_limits[USER_DRAFTS], value, error);
+}
+
+static int set_user_memory(struct options *options, const char *value, struct error *error)
+{
+    return set_size(&options->settings.user_limits[USER_MEMORY], value, error);
+}
+
+static int set_user_files(struct options *options, const char *value, struct error *error)
+{
+    return set_user_count(&options->settings.user_limits[USER_FILES], value, error);
 }
 
 static int set_cluster_key(struct options *options, const char *value, struct error *error)
@@ -90,6 +121,10 @@ static const struct flag {
     {0, "host-adapters", "N", set_host_adapters,
      "use N host-memory adapters, and no GPU, by default"},
     {0, "memory-limit", "SIZE", set_memory_limit, "ceiling on resident bytes, such as 64M or 40G"},
+    {0, "user-jobs", "N", set_user_jobs, "jobs that each other user may have (1024)"},
+    {0, "user-drafts", "SIZE", set_user_drafts, "their manifests and reports (1G)"},
+    {0, "user-memory", "SIZE", set_user_memory, "their resident bytes (no limit)"},
+    {0, "user-files", "N", set_user_files, "their open files and attach connections (4096)"},
     {0, "cluster-key", "FILE", set_cluster_key,
      "the secret that the mounts of a multi-node job share"},
     {0, "rescan-on", "LIST", set_rescan_on, "more kernel subsystems whose events start a rescan"},
@@ -121,6 +156,25 @@ static int apply(const struct flag *flag, struct options *options, const char *v
     return 0;
 }
 
+/* These are for mount(8), systemd or the kernel's clock, and libfuse would refuse them. */
+static bool means_nothing_here(const char *name)
+{
+    static const char *const names[] = {
+        "defaults",   "auto",        "noauto",     "nofail",   "-netdev", "user",
+        "users",      "nouser",      "owner",      "group",    "comment", "relatime",
+        "norelatime", "strictatime", "nodiratime", "lazytime", "subtype"};
+    for (size_t i = 0; i < COUNT(names); i++)
+        if (equal(name, names[i]))
+            return true;
+    return starts_with(name, "x-") || starts_with(name, "X-");
+}
+
+static void add_fuse_option(struct options *options, const char *option)
+{
+    if (fuse_opt_add_arg(&options->fuse, "-o") || fuse_opt_add_arg(&options->fuse, option))
+        out_of_memory();
+}
+
 /* fstab can give only -o, so state-dir=DIR and state_dir=DIR there mean --state-dir DIR. */
 static int add_mount_options(struct options *options, const char *value, struct error *error)
 {
@@ -137,10 +191,11 @@ static int add_mount_options(struct options *options, const char *value, struct 
         options->settings.allow_root |= equal(option, "allow_root");
         if (flag < flags + COUNT(flags))
             TRY(apply(flag, options, option + length + (option[length] == '='), error));
-        else if (!equal(name, "-netdev") && !equal(name, "nofail") && !starts_with(name, "x-") &&
-                 (fuse_opt_add_arg(&options->fuse, "-o") ||
-                  fuse_opt_add_arg(&options->fuse, option)))
-            out_of_memory();
+        else if (equal(name, "remount"))
+            return FAIL(error, EINVAL, "a mount's options cannot change; unmount it first");
+        else if (!means_nothing_here(name))
+            add_fuse_option(options, option);
+        options->has_name |= equal(name, "fsname");
     }
     return 0;
 }
@@ -170,7 +225,14 @@ static int parse_flags(int argc, char **argv, struct options *options, struct er
     for (size_t i = 0; i < COUNT(flags); i++)
         table[i] = (struct option){flags[i].name, flags[i].value != NULL, NULL,
                                    flags[i].letter ? flags[i].letter : 256 + (int)i};
-    for (int code; (code = getopt_long(argc, argv, ":fo:Vh", table, NULL)) != -1;) {
+    /* mount(8) has flags of its own for a helper, and its -f means "fake". */
+    bool is_helper = starts_with(base_name(argv[0]), "mount.");
+    const char *letters = is_helper ? ":fo:Vhsnvt:" : ":fo:Vh";
+    for (int code; (code = getopt_long(argc, argv, letters, table, NULL)) != -1;) {
+        if (is_helper && code < 256 && strchr("fsnvt", code)) {
+            options->is_fake |= code == 'f';
+            continue;
+        }
         size_t i = 0;
         while (i < COUNT(flags) && table[i].val != code)
             i++;
@@ -182,18 +244,29 @@ static int parse_flags(int argc, char **argv, struct options *options, struct er
     return 0;
 }
 
+/* mount(8) puts a source before the mount point, and knows by it that a line of fstab is mounted.
+ */
+static void name_source(struct options *options, const char *source)
+{
+    AUTO_FREE char *option = format("fsname=%s", source), *escaped = NULL;
+    if (fuse_opt_add_opt_escaped(&escaped, option))
+        out_of_memory();
+    add_fuse_option(options, escaped);
+}
+
 int options_parse(int argc, char **argv, struct options *options, struct error *error)
 {
     struct settings *chosen = &options->settings;
     *options = (struct options){.settings.memory_limit = UINT64_MAX};
     if (fuse_opt_add_arg(&options->fuse, "shardfs"))
         out_of_memory();
-    TRY(add_mount_options(options, "default_permissions,fsname=shardfs,subtype=shardfs", error));
+    add_fuse_option(options, "default_permissions,subtype=shardfs");
     find_program(chosen);
     TRY(parse_flags(argc, argv, options, error));
-    /* mount.fuse3 puts the source, which means nothing here, before the mount point. */
     if (argc - optind < 1 || argc - optind > 2)
         return FAIL(error, EINVAL, "expected one mount point; see shardfs --help");
+    if (!options->has_name)
+        name_source(options, argc - optind == 2 ? argv[optind] : "shardfs");
 
     const char *mountpoint = argv[argc - 1];
     if (!realpath(mountpoint, chosen->mountpoint) || access(chosen->mountpoint, F_OK) < 0) {

@@ -8,6 +8,8 @@
 struct options {
     struct settings settings;
     bool foreground;
+    bool is_fake;          /* mount -f: check the options, and mount nothing */
+    bool has_name;         /* fsname= was given */
     struct fuse_args fuse; /* what is left for libfuse */
 };
 

@@ -28,7 +28,9 @@ static void on_settled(struct completion *completion, const struct error *error)
 {
     (void)completion;
     (void)error;
-    tell_keeper(SERVER_READY);
+    const struct error *warning = &item_named(ITEM_ROUTE, "default")->reason;
+    message_send(PARENT_FD,
+                 &(struct letter){SERVER_READY, .data = warning, .size = sizeof(*warning)});
 }
 
 static void leave(struct timer *timer)

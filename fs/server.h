@@ -18,7 +18,7 @@ struct server_request {
 enum {
     SERVER_FAILED = DEPOSIT_MESSAGES, /* a struct error */
     SERVER_RESTORED,                  /* it has understood the records, and will now change them */
-    SERVER_READY,                     /* the adapters have settled */
+    SERVER_READY,                     /* a struct error: why no job could run now, if that is so */
     SERVER_UPGRADE,                   /* the next server is to be the installed program */
     SERVER_DISCONNECTED,              /* the kernel has ended the connection */
 };

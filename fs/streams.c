@@ -1,5 +1,6 @@
 #include "fs/streams.h"
 
+#include "core/service/permission.h"
 #include "core/service/reports.h"
 #include "fs/channel.h"
 
@@ -23,6 +24,7 @@ static void answer(struct handle *handle, struct parked_read read)
     record_touch(&handle->record);
     fuse_reply_buf(read.request, handle->text.data, size);
     record_drop_text(&handle->record, HANDLE_TEXT, &handle->text, size);
+    handle_charge(handle);
 }
 
 static void wake(struct handle *handle)
@@ -123,17 +125,18 @@ bool stream_poll(struct handle *handle, bool will_wait)
     return is_readable(handle);
 }
 
-/* A reason can name a user's files, so it goes only to those who may read the job. */
 static void add_event(struct handle *handle, const struct item *item)
 {
-    if (handle->text.size > MAX_BACKLOG) {
+    if (!item_is_readable(item, handle->reader))
+        return;
+    size_t backlog = handle->text.size;
+    report_event(item, &handle->text);
+    if (backlog > MAX_BACKLOG || !handle_charge(handle)) {
+        record_cut_text(&handle->record, HANDLE_TEXT, &handle->text, backlog);
+        handle_charge(handle);
         handle->ended = true;
         handle->end_errnum = ENOBUFS;
-        record_touch(&handle->record);
-        return;
     }
-    report_event(item, item->mode & S_IROTH || handle->reader == item->uid || handle->reader == 0,
-                 &handle->text);
     wake(handle);
 }
 

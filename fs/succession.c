@@ -110,7 +110,7 @@ static void on_server(void *owner, struct message *message)
         on_restored();
     } else if (news == SERVER_READY && !has_served) {
         has_served = true;
-        handlers.ready();
+        handlers.ready(((struct error *)message->data)->text);
     } else if (news == SERVER_UPGRADE) {
         wants_upgrade = true;
     } else if (news == SERVER_DISCONNECTED) {

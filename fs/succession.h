@@ -6,7 +6,7 @@
 #include "core/service/settings.h"
 
 struct succession_handlers {
-    void (*ready)(void);                     /* once, when the mount first serves */
+    void (*ready)(const char *warning); /* once, when the mount first serves; "" if all is well */
     void (*over)(const struct error *error); /* NULL if the kernel ended the connection */
 };
 

@@ -72,7 +72,7 @@ static bool match(const struct node *parent, const char *name, struct node *chil
 bool node_child(const struct node *parent, const char *name, struct node *child)
 {
     for (size_t kind = 0; kind < node_type_count; kind++) {
-        *child = (struct node){&node_types[kind], parent->item, parent->index};
+        *child = (struct node){&node_types[kind], parent->item, parent->index, parent->for_owner};
         if (child->type->parent == node_kind(parent) && match(parent, name, child))
             return true;
     }
@@ -111,6 +111,8 @@ static uint64_t size_of(const struct node *node)
     size_t size = 0;
     if (node->type->behaviour == RESIDENT)
         return rank_source_size(node_source(node));
+    if (node->type->size)
+        return node->type->size(node);
     if (node->type->borrow)
         node->type->borrow(as_job(node->item)->result, node->index, &size);
     else if (node->type->show)

@@ -29,6 +29,7 @@ struct node {
     const struct node_type *type;
     struct item *item; /* the adapter, route or job that it belongs to, if any */
     uint32_t index;    /* which rank, tensor or companion */
+    bool for_owner;    /* it is the mount's owner who is looking */
 };
 
 /* What reading and writing a file do, beyond giving a snapshot of show(). */
@@ -63,6 +64,7 @@ struct node_type {
     /* Sets the item, index and name of the parent's nth instance. False past the last. */
     bool (*instance)(const struct node *parent, size_t n, struct node *child, char *name);
     bool (*find)(const struct node *parent, const char *name, struct node *child); /* optional */
+    size_t (*size)(const struct node *node); /* of show(), where that would be slow to make */
 };
 
 enum kind node_kind(const struct node *node);

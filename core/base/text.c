@@ -28,11 +28,19 @@ size_t utf8_start(const char *text, size_t index)
     return index;
 }
 
+/* Those of C0 and C1, and the two separators that some readers take for a line's end. */
+static bool is_control(const char *text)
+{
+    uint8_t first = (uint8_t)text[0];
+    return first < ' ' || first == 0x7f || (first == 0xc2 && (uint8_t)text[1] < 0xa0) ||
+           starts_with(text, "\u2028") || starts_with(text, "\u2029");
+}
+
 void text_escape(struct buffer *out, const char *text)
 {
     for (const char *end = text + strlen(text); text < end;) {
         int length = utf8_length(text, (size_t)(end - text));
-        if (length < 0 || (uint8_t)*text < ' ' || *text == 0x7f) {
+        if (length < 0 || is_control(text)) {
             buffer_printf(out, "\\x%02x", (uint8_t)*text++);
         } else {
             buffer_add(out, text, (size_t)length);

@@ -59,6 +59,26 @@ static int capture_rights(int process, struct caller *caller, struct error *erro
     return 0;
 }
 
+/* In the /proc of another PID namespace, the number would name a stranger. */
+static int open_process(pid_t pid)
+{
+    char self[PATH_MAX];
+    errno = ESRCH;
+    if (!read_link(AT_FDCWD, "/proc/self", self) || strtol(self, NULL, 10) != getpid())
+        return -1;
+    AUTO_FREE char *path = format("/proc/%d", pid);
+    return open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+}
+
+void caller_identify(pid_t pid, uid_t uid, gid_t gid, struct caller *caller)
+{
+    *caller = (struct caller){.uid = uid, .gid = gid};
+    AUTO_CLOSE int process = open_process(pid);
+    struct error ignored;
+    if (process >= 0)
+        capture_rights(process, caller, &ignored);
+}
+
 int caller_capture(pid_t pid, uid_t uid, gid_t gid, struct caller *caller, int *root,
                    struct error *error)
 {
@@ -67,12 +87,11 @@ int caller_capture(pid_t pid, uid_t uid, gid_t gid, struct caller *caller, int *
         return FAIL(error, ESRCH,
                     "the daemon cannot see the writer's process, so it cannot open "
                     "files as the writer; run shardfs in the host's PID namespace");
-    AUTO_FREE char *path = format("/proc/%d", pid);
-    AUTO_CLOSE int process = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    AUTO_CLOSE int process = open_process(pid);
     AUTO_CLOSE int top = process < 0 ? -1 : openat(process, "root", O_PATH | O_CLOEXEC);
     if (top < 0)
-        return FAIL(error, errno, "the daemon cannot see the writer's process: %s/root: %s", path,
-                    strerror(errno));
+        return FAIL(error, errno, "the daemon cannot see the writer's process: /proc/%d/root: %s",
+                    pid, strerror(errno));
     capture_cwd(process, caller);
     TRY(capture_rights(process, caller, error));
     *root = take_fd(&top);

@@ -16,6 +16,9 @@ struct caller {
     char cwd[PATH_MAX]; /* from the caller's root; "" if it is gone or outside */
 };
 
+/* Just the rights, of a process that is inside a request. If it cannot be seen, they are those of
+ * the user and group alone. */
+void caller_identify(pid_t pid, uid_t uid, gid_t gid, struct caller *caller);
 /* Call this while the process is still inside its write. `*root` is the caller's to close. */
 int caller_capture(pid_t pid, uid_t uid, gid_t gid, struct caller *caller, int *root,
                    struct error *error);

@@ -5,11 +5,13 @@
 
 #include "client/protocol.h"
 #include "core/base/text.h"
+#include "core/service/permission.h"
 #include "core/service/run.h"
 #include "core/service/settings.h"
 
 #define REQUEST_DEADLINE (10 * SECOND)
 #define ACCEPT_PAUSE (100 * MILLISECOND)
+enum { MAX_EXCESS = 64 };
 
 struct door {
     struct watch watch;
@@ -29,14 +31,19 @@ struct lease {
     struct timer deadline;
     struct residence *residence; /* once it is granted */
     bool answered;
+    bool is_excess; /* above its user's limit, and accepted only to be told so */
+    struct charge charge;
     struct record record;
 };
 
 static VECTOR(struct lease *) leases;
+static size_t excess;
 
 static void end_lease(struct lease *lease)
 {
     record_forget(&lease->record);
+    charge_clear(&lease->charge, USER_FILES);
+    excess -= lease->is_excess;
     loop_close(&lease->watch);
     timer_stop(&lease->deadline);
     if (lease->residence)
@@ -70,25 +77,16 @@ void door_set_mode(struct door *door, mode_t mode)
     record_touch(&door->job->item.record);
 }
 
-static bool is_in_group(const struct lease *lease, gid_t group)
-{
-    gid_t groups[MAX_GROUPS];
-    socklen_t size = sizeof(groups);
-    if (getsockopt(lease->watch.fd, SOL_SOCKET, SO_PEERGROUPS, groups, &size) < 0)
-        size = 0;
-    for (size_t i = 0; i < size / sizeof(*groups); i++)
-        if (groups[i] == group)
-            return true;
-    return lease->peer.gid == group;
-}
-
-/* The kernel checked this at connect(), but the job's mode or memory may have changed since. */
+/* The kernel checked this at connect(), but the job's mode or memory may have changed since.
+ * A peer's capabilities cannot be known here, so for root the kernel's word stands. */
 static bool may_attach(const struct lease *lease, const struct job *job)
 {
-    mode_t bit = lease->peer.uid == job->item.uid    ? S_IWUSR
-                 : is_in_group(lease, job->item.gid) ? S_IWGRP
-                                                     : S_IWOTH;
-    return lease->peer.uid == 0 || door_mode(job) & bit;
+    struct caller peer = {lease->peer.uid, lease->peer.gid, .reads_any_file = lease->peer.uid == 0};
+    socklen_t size = sizeof(peer.groups);
+    if (getsockopt(lease->watch.fd, SOL_SOCKET, SO_PEERGROUPS, peer.groups, &size) == 0)
+        peer.group_count = size / sizeof(gid_t);
+    return item_permits(&job->item, job->item.mode, &peer, X_OK) &&
+           item_permits(&job->item, door_mode(job), &peer, W_OK);
 }
 
 static int make_table(const struct plan *plan, const struct plan_rank *rank)
@@ -134,6 +132,11 @@ static int grant(struct lease *lease, struct attach_reply *reply, int fds[2], st
     if (request->magic != ATTACH_MAGIC || request->version != ATTACH_VERSION)
         return FAIL(error, EPROTO, "this mount speaks version %d of the attach protocol",
                     ATTACH_VERSION);
+    if (lease->is_excess && usage_check(USER_FILES, lease->peer.uid, 1, error) < 0)
+        return FAIL(error, EDQUOT, "attaching %s", error->text);
+    excess -= lease->is_excess;
+    lease->is_excess = false;
+    charge_set(&lease->charge, USER_FILES, lease->peer.uid, 1);
     if (!lease->door)
         return FAIL(error, ENOENT, "the job was removed");
     const struct job *job = lease->door->job;
@@ -178,6 +181,7 @@ static void describe_lease(struct record *record, struct fields *fields)
     KEEP(fields, lease->request);
     KEEP_LINK(fields, lease->residence, record);
     KEEP(fields, lease->answered);
+    keep_charge(fields, &lease->charge, USER_FILES);
 }
 
 static const struct record_type lease_type = {RECORD_LEASE, describe_lease};
@@ -254,6 +258,11 @@ static void on_knock(struct watch *watch, uint32_t events)
     PUSH(leases, lease);
     timer_start(&lease->deadline, REQUEST_DEADLINE);
     loop_watch(&lease->watch, EPOLLIN);
+    lease->is_excess = usage_room(USER_FILES, lease->peer.uid) == 0;
+    if (!lease->is_excess)
+        charge_set(&lease->charge, USER_FILES, lease->peer.uid, 1);
+    else if (++excess > MAX_EXCESS)
+        end_lease(lease);
 }
 
 static void on_bound(void *owner, struct message *message)

@@ -1,5 +1,6 @@
 /* Writing a manifest, and what a line `run` does. */
 #include "core/service/jobs.h"
+#include "core/service/permission.h"
 #include "core/service/run.h"
 
 static bool is_registered(const struct job *job)
@@ -15,6 +16,8 @@ static void describe(struct record *record, struct fields *fields)
     KEEP(fields, draft->ran);
     KEEP(fields, draft->refused);
     KEEP(fields, draft->before_refused);
+    KEEP(fields, draft->author);
+    keep_charge(fields, &draft->charge, USER_DRAFTS);
 }
 
 static const struct record_type draft_type = {RECORD_DRAFT, describe};
@@ -41,6 +44,7 @@ void draft_release(struct draft **reference)
     struct draft *draft = TAKE(*reference);
     if (draft && --draft->references == 0) {
         record_forget(&draft->record);
+        charge_clear(&draft->charge, USER_DRAFTS);
         buffer_free(&draft->text);
         free(draft);
     }
@@ -58,6 +62,7 @@ static void reopen(struct job *job)
 {
     if (job->item.state == STATE_FAILED) {
         record_cut_text(&job->item.record, JOB_FAILURES, &job->failures, 0);
+        job_charge_texts(job, job->texts.user);
         item_set_state(&job->item, STATE_DRAFT, "");
     }
 }
@@ -69,8 +74,12 @@ struct draft *job_draft(struct job *job, bool fresh)
     if (fresh || !job->draft) {
         adopt(job, NEW(struct draft, 1));
         record_keep(&job->draft->record, &draft_type);
-        if (!fresh && !is_registered(job))
+        job->draft->author = geteuid();
+        if (!fresh && !is_registered(job) && job->manifest.size) {
             buffer_add(&job->draft->text, job->manifest.data, job->manifest.size);
+            job->draft->author = job->texts.user;
+            charge_set(&job->draft->charge, USER_DRAFTS, job->texts.user, job->manifest.size);
+        }
         job->draft->line_start = job->draft->text.size;
     }
     if (fresh)
@@ -79,13 +88,26 @@ struct draft *job_draft(struct job *job, bool fresh)
     return job->draft;
 }
 
+static const struct buffer *shown_text(const struct job *job, const char **ending)
+{
+    bool is_draft = job->draft && !is_registered(job);
+    *ending = !is_draft && job->manifest.size ? "run\n" : "";
+    return is_draft ? &job->draft->text : &job->manifest;
+}
+
 void job_show_manifest(const struct job *job, struct buffer *out)
 {
-    const struct buffer *text =
-        job->draft && !is_registered(job) ? &job->draft->text : &job->manifest;
+    const char *ending;
+    const struct buffer *text = shown_text(job, &ending);
     buffer_add(out, text->data, text->size);
-    if (text == &job->manifest && text->size)
-        buffer_puts(out, "run\n");
+    buffer_puts(out, ending);
+}
+
+size_t job_manifest_size(const struct job *job)
+{
+    const char *ending;
+    const struct buffer *text = shown_text(job, &ending);
+    return text->size + strlen(ending);
 }
 
 /* The same relative paths from another directory are another manifest. */
@@ -97,9 +119,35 @@ static struct digest fingerprint(const struct manifest *manifest, const struct c
     return blake3(both.data, both.size);
 }
 
-static int submit(struct job *job, const struct buffer *text, struct writer writer,
+/* A run opens files with the writer's rights. Nobody else may choose the files, or be the one who
+ * gets what they hold. */
+static int check_starter(const struct job *job, const struct draft *draft, struct writer writer,
+                         struct error *error)
+{
+    if (job->item.uid != writer.uid && !owns_mount(job->item.uid))
+        return FAIL(error, EPERM,
+                    "the job belongs to user %u, who would get whatever user %u loads into it; "
+                    "make a job of your own",
+                    job->item.uid, writer.uid);
+    if (draft->author != writer.uid && !owns_mount(draft->author))
+        return FAIL(
+            error, EPERM,
+            "another user wrote to the manifest; write all of it again to run it as user %u",
+            writer.uid);
+    if (!writer.holder.reads_any_file &&
+        (writer.holder.uid != writer.uid || writer.holder.gid != writer.gid))
+        return FAIL(error, EPERM,
+                    "the file was opened by another user or group than the one that wrote run; "
+                    "with sudo, use sudo tee");
+    if (usage_check(USER_DRAFTS, writer.uid, draft->text.size, error) < 0)
+        return FAIL(error, EDQUOT, "running the manifest %s", error->text);
+    return 0;
+}
+
+static int submit(struct job *job, const struct draft *draft, struct writer writer,
                   struct error *error)
 {
+    const struct buffer *text = &draft->text;
     if (is_registered(job) && !text->size)
         return 0;
     AUTO_MANIFEST manifest;
@@ -116,6 +164,8 @@ static int submit(struct job *job, const struct buffer *text, struct writer writ
                     "another name",
                     state_name(job->item.state));
     }
+    TRY(check_starter(job, draft, writer, error));
+    request->caller.reads_any_file &= writer.holder.reads_any_file;
     TRY(run_start(job, &manifest, text, request, root, error));
     job->fingerprint = print;
     record_cut_text(&job->item.record, JOB_MANIFEST, &job->manifest, 0);
@@ -123,6 +173,7 @@ static int submit(struct job *job, const struct buffer *text, struct writer writ
     if (text->data[text->size - 1] != '\n')
         buffer_puts(&job->manifest, "\n");
     record_cut_text(&job->item.record, JOB_FAILURES, &job->failures, 0);
+    job_charge_texts(job, writer.uid);
     item_set_state(&job->item, STATE_RUNNING, "");
     return 0;
 }
@@ -130,7 +181,7 @@ static int submit(struct job *job, const struct buffer *text, struct writer writ
 static int run_draft(struct job *job, struct draft *draft, struct writer writer,
                      struct error *error)
 {
-    int result = submit(job, &draft->text, writer, error);
+    int result = submit(job, draft, writer, error);
     draft->ran = result == 0;
     record_touch(&draft->record);
     record_touch(&job->item.record);
@@ -161,9 +212,12 @@ static int check_after_run(const char *data, size_t size, struct error *error)
     return 0;
 }
 
-static int check_size(const struct draft *draft, size_t adding, const char *data,
+static int check_size(const struct draft *draft, size_t adding, const char *data, uid_t user,
                       struct error *error)
 {
+    uint64_t held = draft->charge.user == user ? 0 : draft->text.size;
+    if (usage_check(USER_DRAFTS, user, held + adding, error) < 0)
+        return FAIL(error, EDQUOT, "the manifest %s", error->text);
     if (draft->text.size + adding > MAX_MANIFEST_BYTES)
         return FAIL(error, EFBIG,
                     "the manifest is above the limit of 256 MiB; use sums=FILE or a directory");
@@ -173,15 +227,27 @@ static int check_size(const struct draft *draft, size_t adding, const char *data
     return 0;
 }
 
+static int check_line_ends(const struct draft *draft, struct error *error)
+{
+    const char *line = buffer_text(&draft->text) + draft->line_start;
+    const char *cr = memchr(line, '\r', MIN(draft->text.size - draft->line_start, MAX_LINE_BYTES));
+    if (cr && cr[strspn(cr, " \t\r")])
+        return FAIL(error, EINVAL,
+                    "its lines end in a carriage return alone; end them with LF or CRLF");
+    return 0;
+}
+
 static int add_lines(struct job *job, struct draft *draft, const char *data, size_t size,
                      struct writer writer, struct error *error)
 {
     if (draft->ran)
         return check_after_run(data, size, error);
-    TRY(check_size(draft, size, data, error));
+    TRY(check_size(draft, size, data, writer.uid, error));
     reopen(job);
     struct buffer *text = &draft->text;
     size_t searched = text->size;
+    if (draft->author != writer.uid && !owns_mount(writer.uid))
+        draft->author = owns_mount(draft->author) ? writer.uid : SEVERAL_AUTHORS;
     buffer_add(text, data, size);
     for (char *newline;
          size && (newline = memchr(text->data + searched, '\n', text->size - searched));) {
@@ -201,7 +267,10 @@ static int add_lines(struct job *job, struct draft *draft, const char *data, siz
         }
         draft->line_start = searched;
     }
-    return 0;
+    if (text->size - draft->line_start <= MAX_LINE_BYTES + strlen("\xef\xbb\xbf\r"))
+        return 0;
+    TRY(check_line_ends(draft, error));
+    return FAIL(error, EINVAL, "a line is longer than the limit of %d bytes", MAX_LINE_BYTES);
 }
 
 int job_write(struct job *job, struct draft *draft, const char *data, size_t size,
@@ -217,6 +286,9 @@ int job_write(struct job *job, struct draft *draft, const char *data, size_t siz
     }
     draft->before_refused = draft->text.size;
     int result = add_lines(job, draft, data, size, writer, error);
+    charge_set(&draft->charge, USER_DRAFTS,
+               draft->text.size == draft->before_refused ? draft->charge.user : writer.uid,
+               draft->text.size);
     draft->refused = result < 0 ? digest : (struct digest){0};
     return result;
 }
@@ -224,11 +296,8 @@ int job_write(struct job *job, struct draft *draft, const char *data, size_t siz
 int job_flush(struct job *job, struct draft *draft, struct writer writer, struct error *error)
 {
     size_t length = draft->text.size - draft->line_start;
-    const char *cr = strchr(buffer_text(&draft->text) + draft->line_start, '\r');
-    if (cr && cr[strspn(cr, " \t\r")])
-        return FAIL(error, EINVAL,
-                    "its lines end in a carriage return alone; end them with LF or CRLF");
-    if (draft->ran || !length ||
+    TRY(check_line_ends(draft, error));
+    if (draft->ran || !length || length > MAX_LINE_BYTES ||
         manifest_line_kind(draft->text.data + draft->line_start, length) != LINE_RUN)
         return 0;
     return job_write(job, draft, "\n", 1, writer, error);

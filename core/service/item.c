@@ -1,11 +1,14 @@
 #include "core/service/item.h"
 
+#include <search.h>
+
 #include "core/base/system.h"
 #include "core/service/settings.h"
 
 struct settings settings;
 struct items items[ITEM_KINDS];
 
+static void *names[ITEM_KINDS]; /* trees of the items' own names */
 static uint32_t last_serial;
 static struct record serials_record;
 static void (*listener)(const struct item *item);
@@ -26,6 +29,18 @@ const char *item_kind_name(enum item_kind kind)
 void items_listen(void (*function)(const struct item *item))
 {
     listener = function;
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(a, b);
+}
+
+static void enlist(struct item *item)
+{
+    PUSH(items[item->kind].list, item);
+    if (!tsearch(item->name, &names[item->kind], compare_names))
+        out_of_memory();
 }
 
 static void describe_serials(struct record *record, struct fields *fields)
@@ -53,7 +68,7 @@ void item_describe(struct item *item, struct fields *fields)
     KEEP(fields, item->mode);
     KEEP(fields, item->changed);
     if (is_restoring(fields))
-        PUSH(items[item->kind].list, item);
+        enlist(item);
 }
 
 void item_add(struct item *item, enum item_kind kind, const char *name,
@@ -66,42 +81,47 @@ void item_add(struct item *item, enum item_kind kind, const char *name,
                           .gid = getegid(),
                           .mode = 0755};
     SET_TEXT(item->name, "%s", name);
-    PUSH(items[kind].list, item);
+    enlist(item);
     record_keep(&item->record, type);
     record_touch(&serials_record);
+}
+
+/* The list's length if it is not there. All but the adapters are in the order of their serials. */
+static size_t place_of(enum item_kind kind, uint32_t serial)
+{
+    struct item **list = items[kind].list.at;
+    size_t first = 0, count = items[kind].list.count;
+    for (size_t past = count; first < past;) {
+        size_t probe = kind == ITEM_ADAPTER ? first : (first + past) / 2;
+        if (list[probe]->serial == serial)
+            return probe;
+        if (kind == ITEM_ADAPTER || list[probe]->serial < serial)
+            first = probe + 1;
+        else
+            past = probe;
+    }
+    return count;
 }
 
 void item_remove(struct item *item)
 {
     item_set_state(item, STATE_REMOVED, "");
-    REMOVE(items[item->kind].list, item);
+    size_t at = place_of(item->kind, item->serial);
+    REMOVE_AT(items[item->kind].list, at);
+    tdelete(item->name, &names[item->kind], compare_names);
     record_forget(&item->record);
 }
 
 struct item *item_named(enum item_kind kind, const char *name)
 {
-    EACH (item, items[kind].list)
-        if (equal((*item)->name, name))
-            return *item;
-    return NULL;
-}
-
-static int compare_serial(const void *serial, const void *item)
-{
-    return COMPARE(*(const uint32_t *)serial, (*(struct item *const *)item)->serial);
+    char **found = tfind(name, &names[kind], compare_names);
+    return found ? CONTAINER(*found, struct item, name) : NULL;
 }
 
 struct item *item_numbered(enum item_kind kind, uint32_t serial)
 {
-    if (kind != ITEM_ADAPTER && items[kind].list.count) { /* these are in the order of making */
-        struct item **found = bsearch(&serial, items[kind].list.at, items[kind].list.count,
-                                      sizeof(struct item *), compare_serial);
-        return found ? *found : NULL;
-    }
-    EACH (item, items[kind].list)
-        if ((*item)->serial == serial)
-            return *item;
-    return NULL;
+    size_t at = place_of(kind, serial);
+    return at < items[kind].list.count ? items[kind].list.at[at] : NULL;
 }
 
 void item_set_state(struct item *item, enum state state, const char *reason)

@@ -19,6 +19,8 @@ static void describe_job(struct record *record, struct fields *fields)
     KEEP(fields, job->fingerprint);
     keep_result(fields, &job->result);
     door_describe(job, fields);
+    keep_charge(fields, &job->place, USER_JOBS);
+    keep_charge(fields, &job->texts, USER_DRAFTS);
 }
 
 static void describe_totals(struct record *record, struct fields *fields)
@@ -45,13 +47,27 @@ void jobs_resume(void)
                      NULL);
 }
 
+void job_set_owner(struct job *job, uid_t uid)
+{
+    job->item.uid = uid;
+    charge_set(&job->place, USER_JOBS, uid, 1);
+    record_touch(&job->item.record);
+}
+
+void job_charge_texts(struct job *job, uid_t user)
+{
+    charge_set(&job->texts, USER_DRAFTS, user, job->manifest.size + job->failures.size);
+}
+
 int job_create(const char *name, uid_t uid, gid_t gid, struct error *error)
 {
     if (items[ITEM_JOB].list.count >= MAX_JOBS)
         return FAIL(error, ENOSPC, "a mount has at most %d jobs", MAX_JOBS);
+    if (usage_check(USER_JOBS, uid, 1, error) < 0)
+        return FAIL(error, EDQUOT, "it %s", error->text);
     struct job *job = NEW(struct job, 1);
     item_add(&job->item, ITEM_JOB, name, &job_type);
-    job->item.uid = uid;
+    job_set_owner(job, uid);
     job->item.gid = gid;
     job->item.mode = 0700;
     item_set_state(&job->item, STATE_DRAFT, "");
@@ -68,6 +84,8 @@ void job_delete(struct job *job)
     door_close(&job->door);
     result_release(&job->result);
     draft_release(&job->draft);
+    charge_clear(&job->place, USER_JOBS);
+    charge_clear(&job->texts, USER_DRAFTS);
     buffer_free(&job->manifest);
     buffer_free(&job->failures);
     free(job);
@@ -87,8 +105,7 @@ void job_succeed(struct job *job, struct result *result)
 void job_fail(struct job *job, const char *reason, struct buffer *failures)
 {
     AUTO_BUFFER sentence = {0};
-    /* It is freed last, so that the commands after a `cancel` find the job failed. */
-    SCOPED(run_free) struct run *run = TAKE(job->run);
+    struct run *run = TAKE(job->run);
     buffer_puts(&sentence, reason);
     record_cut_text(&job->item.record, JOB_FAILURES, &job->failures, 0);
     if (failures && failures->size) {
@@ -105,6 +122,8 @@ void job_fail(struct job *job, const char *reason, struct buffer *failures)
     item_set_state(&job->item, STATE_FAILED, buffer_text(&sentence));
     if (!job->failures.size)
         buffer_printf(&job->failures, "%s\n", job->item.reason.text);
+    job_charge_texts(job, job->texts.user);
+    run_free(&run); /* last, so that the commands after a `cancel` find the job failed */
 }
 
 int job_cancel(struct job *job, struct completion *completion, struct error *error)

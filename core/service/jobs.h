@@ -15,7 +15,18 @@ struct draft {
     /* The last write, if it was refused, and the size of the text before it. */
     struct digest refused;
     size_t before_refused;
+    uid_t author; /* the one user, besides the mount's owner, who has written to it */
+    struct charge charge;
     struct record record;
+};
+
+#define SEVERAL_AUTHORS ((uid_t)-1)
+
+/* Who had a file opened. Whoever writes to it may be another, by way of a setuid program. */
+struct holder {
+    uid_t uid;
+    gid_t gid;
+    bool reads_any_file;
 };
 
 /* Who is writing, as the kernel tells it. */
@@ -23,6 +34,7 @@ struct writer {
     pid_t pid;
     uid_t uid;
     gid_t gid;
+    struct holder holder;
 };
 
 struct job {
@@ -34,6 +46,8 @@ struct job {
     struct result *result;  /* once it is done */
     struct buffer failures; /* once it has failed */
     struct door *door;      /* its attach socket */
+    struct charge place;    /* among its owner's jobs */
+    struct charge texts;    /* to whoever last ran it */
 };
 
 enum { JOB_MANIFEST, JOB_FAILURES }; /* the texts of its record */
@@ -47,6 +61,9 @@ static inline struct job *as_job(const struct item *item)
 
 int job_create(const char *name, uid_t uid, gid_t gid, struct error *error);
 void job_delete(struct job *job);
+void job_set_owner(struct job *job, uid_t uid);
+/* Call this after changing `manifest` or `failures`. */
+void job_charge_texts(struct job *job, uid_t user);
 
 /* A reference to the draft that a writer adds to. With `fresh`, that is a new, empty one. */
 struct draft *job_draft(struct job *job, bool fresh);
@@ -59,6 +76,7 @@ int job_write(struct job *job, struct draft *draft, const char *data, size_t siz
 /* The writer has closed the file, so a last `run` without a newline is a whole line. */
 int job_flush(struct job *job, struct draft *draft, struct writer writer, struct error *error);
 void job_show_manifest(const struct job *job, struct buffer *out);
+size_t job_manifest_size(const struct job *job);
 
 /* The commands of `ctl`. The last two may return PENDING. */
 int job_run(struct job *job, struct writer writer, struct error *error);

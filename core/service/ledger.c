@@ -5,6 +5,7 @@
 #include "core/backend/backend.h"
 #include "core/base/text.h"
 #include "core/service/gauges.h"
+#include "core/service/permission.h"
 #include "core/service/settings.h"
 #include "core/service/workers.h"
 
@@ -25,29 +26,35 @@ uint64_t ledger_total(void)
 }
 
 /* `adapter` is NULL for the whole mount. */
-static void list_holders(const struct adapter *adapter, const char *except, struct buffer *out)
+static void list_holders(const struct adapter *adapter, const char *except, uid_t asker,
+                         struct buffer *out)
 {
     size_t listed = 0;
+    bool others = false;
     EACH (entry, residences) {
         const struct residence *held = *entry;
         if ((adapter && held->adapter != adapter) || equal(held->job, except))
             continue;
-        if (++listed <= 12)
+        if (held->charge.user != asker && !owns_mount(asker))
+            others = true;
+        else if (++listed <= 12)
             buffer_printf(out, "%s%s %s (%s)", listed > 1 ? ", " : "",
                           held->let_go ? "clients of" : "job", held->job,
                           size_text(held->size).text);
     }
     if (listed > 12)
         buffer_printf(out, " and %zu more", listed - 12);
-    if (!listed)
+    if (others)
+        buffer_printf(out, "%sother users", listed ? ", " : "");
+    else if (!listed)
         buffer_puts(out, "no job");
 }
 
 static int refuse(const struct adapter *adapter, uint64_t need, uint64_t ceiling, uint64_t used,
-                  struct error *error)
+                  uid_t user, struct error *error)
 {
     AUTO_BUFFER holders = {0};
-    list_holders(adapter, "", &holders);
+    list_holders(adapter, "", user, &holders);
     uint64_t available = ceiling - MIN(used, ceiling);
     return FAIL(error, ENOMEM,
                 "needs %s (%" PRIu64 " bytes) on %s, but %s (%" PRIu64
@@ -57,32 +64,34 @@ static int refuse(const struct adapter *adapter, uint64_t need, uint64_t ceiling
 }
 
 int ledger_check(const struct adapter *adapter, uint64_t need, uint64_t budget, uint64_t elsewhere,
-                 struct error *error)
+                 uid_t user, struct error *error)
 {
+    TRY(usage_check(USER_MEMORY, user, need + elsewhere, error));
     if (need + adapter->resident > budget)
-        return refuse(adapter, need, budget, adapter->resident, error);
+        return refuse(adapter, need, budget, adapter->resident, user, error);
     if (need + elsewhere + ledger_total() > settings.memory_limit)
-        return refuse(NULL, need + elsewhere, settings.memory_limit, ledger_total(), error);
+        return refuse(NULL, need + elsewhere, settings.memory_limit, ledger_total(), user, error);
     return 0;
 }
 
-int ledger_device_full(const struct adapter *adapter, uint64_t need, uint64_t available,
-                       const char *job, struct error *error)
+int ledger_device_full(const struct residence *wanted, uint64_t available, struct error *error)
 {
     AUTO_BUFFER holders = {0};
-    list_holders(adapter, job, &holders);
+    list_holders(wanted->adapter, wanted->job, wanted->charge.user, &holders);
     return FAIL(error, ENOMEM,
                 "needs %s on %s, but only %s of its memory is free; held by %s and "
                 "by other processes",
-                size_text(need).text, adapter->item.name, size_text(available).text, holders.data);
+                size_text(wanted->size).text, wanted->adapter->item.name, size_text(available).text,
+                holders.data);
 }
 
-struct residence *ledger_enter(struct adapter *adapter, uint64_t size, const char *job)
+struct residence *ledger_enter(struct adapter *adapter, uint64_t size, const char *job, uid_t user)
 {
     struct residence *residence = NEW(struct residence, 1);
     *residence = (struct residence){++last_id, size, adapter, .fd = -1, .references = 1};
     SET_TEXT(residence->job, "%s", job);
     adapter->resident += size;
+    charge_set(&residence->charge, USER_MEMORY, user, size);
     PUSH(residences, residence);
     return residence;
 }
@@ -112,6 +121,7 @@ void residence_release(struct residence *residence)
     residence->adapter->resident -= residence->size;
     REMOVE(residences, residence);
     record_forget(&residence->record);
+    charge_clear(&residence->charge, USER_MEMORY);
     free(residence);
 }
 
@@ -123,6 +133,7 @@ static void describe(struct record *record, struct fields *fields)
     KEEP(fields, residence->job);
     keep_descriptor(fields, &residence->fd);
     KEEP(fields, residence->let_go);
+    keep_charge(fields, &residence->charge, USER_MEMORY);
 }
 
 static const struct record_type residence_type = {RECORD_RESIDENCE, describe};

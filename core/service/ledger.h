@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/service/adapters.h"
+#include "core/service/usage.h"
 
 /* One rank's memory. It counts until the last reference goes, even after the daemon has let go. */
 struct residence {
@@ -11,6 +12,7 @@ struct residence {
     int fd; /* -1 before it is allocated, and after the daemon has let go */
     bool let_go;
     size_t references;
+    struct charge charge;
     struct record record;
 };
 
@@ -19,14 +21,14 @@ uint64_t ledger_size(const struct adapter *adapter, uint64_t span);
 uint64_t ledger_total(void);
 
 /* Fails, saying who holds what, unless `need` more bytes fit the adapter's budget, and they fit the
- * mount's limit together with `elsewhere` bytes on other adapters. */
+ * mount's limit together with `elsewhere` bytes on other adapters, and the user's. Other users'
+ * jobs are named only to the mount's owner. */
 int ledger_check(const struct adapter *adapter, uint64_t need, uint64_t budget, uint64_t elsewhere,
-                 struct error *error);
+                 uid_t user, struct error *error);
 /* Words a device's own refusal in the same way. */
-int ledger_device_full(const struct adapter *adapter, uint64_t need, uint64_t available,
-                       const char *job, struct error *error);
+int ledger_device_full(const struct residence *wanted, uint64_t available, struct error *error);
 
-struct residence *ledger_enter(struct adapter *adapter, uint64_t size, const char *job);
+struct residence *ledger_enter(struct adapter *adapter, uint64_t size, const char *job, uid_t user);
 void residence_let_go(struct residence *residence);
 /* Lets go of all that is on the adapter, even what only open files still hold. */
 void ledger_let_go(const struct adapter *adapter);

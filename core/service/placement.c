@@ -75,18 +75,19 @@ int placement_reserve(struct placement *placement, struct result *result,
     for (size_t device = 0; device < result->device_count; device++) {
         if (needs[device])
             TRY(ledger_check(result->adapters[device], needs[device], placement->budgets[device],
-                             elsewhere, error));
+                             elsewhere, result->user, error));
         elsewhere += needs[device];
     }
     result->ranks = NEW(struct resident_rank, plan->ranks.count);
     for (size_t i = 0; i < plan->ranks.count; i++) {
         struct adapter *adapter = result->adapters[plan->ranks.at[i].device];
         result->ranks[i] = (struct resident_rank){
-            ledger_enter(adapter, ledger_size(adapter, plan->ranks.at[i].span), job),
+            ledger_enter(adapter, ledger_size(adapter, plan->ranks.at[i].span), job, result->user),
             .table_fd = -1};
         if (with_scratch)
             PUSH(placement->scratch,
-                 ledger_enter(adapter, ledger_size(adapter, script->parts[i].scratch_bytes), job));
+                 ledger_enter(adapter, ledger_size(adapter, script->parts[i].scratch_bytes), job,
+                              result->user));
     }
     return 0;
 }

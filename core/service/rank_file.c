@@ -6,6 +6,8 @@
 #include "core/service/workers.h"
 #include "core/shard/catalog.h"
 
+enum { MAX_TRIES = 3 };
+
 struct entry {
     uint64_t start; /* in the file */
     uint32_t tensor;
@@ -23,7 +25,9 @@ struct rank_file {
 
 struct pending_read {
     struct result *result;
-    struct buffer data;
+    uint32_t rank;
+    unsigned tries;
+    struct buffer request, data;
     read_callback *callback;
     void *context;
 };
@@ -109,18 +113,37 @@ static void add_file_spans(struct rank_source source, uint64_t at, uint64_t end,
     }
 }
 
+static worker_callback on_read;
+
+static void ask(struct pending_read *read)
+{
+    const struct residence *residence = read->result->ranks[read->rank].residence;
+    struct letter request = {WORKER_READ,    0, read->request.data, read->request.size,
+                             &residence->fd, 1};
+    read->tries++;
+    worker_ask(residence->adapter, request, on_read, read, 0);
+}
+
 static void on_read(void *context, unsigned tag, struct message *answer,
                     const struct worker_failure *failure)
 {
     (void)tag;
-    AUTO_FREE struct pending_read *read = context;
+    struct pending_read *read = context;
+    /* The memory does not die with a worker, so the next one can read it. */
+    if (failure && failure->fault.error.code == -EOWNERDEAD && read->tries < MAX_TRIES &&
+        !read->result->ranks[read->rank].residence->let_go) {
+        ask(read);
+        return;
+    }
     if (failure)
         log_line("cannot read resident memory: %s", failure->fault.error.text);
     if (answer)
         buffer_add(&read->data, answer->data, answer->header.size);
     read->callback(read->context, failure ? -EIO : 0, &read->data);
     buffer_free(&read->data);
+    buffer_free(&read->request);
     result_release(&read->result);
+    free(read);
 }
 
 void rank_source_read(struct rank_source source, uint64_t offset, size_t size,
@@ -134,24 +157,22 @@ void rank_source_read(struct rank_source source, uint64_t offset, size_t size,
         return;
     }
     struct pending_read *read = NEW(struct pending_read, 1);
-    *read =
-        (struct pending_read){result_hold(source.result), .callback = callback, .context = context};
-    AUTO_BUFFER request = {0};
-    buffer_add(&request, &(struct memory_request){residence->id, residence->size},
+    *read = (struct pending_read){result_hold(source.result), source.rank, .callback = callback,
+                                  .context = context};
+    struct buffer *request = &read->request;
+    buffer_add(request, &(struct memory_request){residence->id, residence->size},
                sizeof(struct memory_request));
     if (source.tensor == WHOLE_RANK)
-        add_file_spans(source, start, end, &read->data, &request);
+        add_file_spans(source, start, end, &read->data, request);
     else if (start < end)
-        buffer_add(&request,
+        buffer_add(request,
                    &(struct span){source.result->plan.tensors.at[source.tensor].offset + start,
                                   end - start},
                    sizeof(struct span));
-    if (request.size == sizeof(struct memory_request))
+    if (request->size == sizeof(struct memory_request))
         on_read(read, 0, NULL, NULL);
     else
-        worker_ask(residence->adapter,
-                   (struct letter){WORKER_READ, 0, request.data, request.size, &residence->fd, 1},
-                   on_read, read, 0);
+        ask(read);
 }
 
 void tensor_file_name(const struct plan *plan, uint32_t number, char name[NAME_MAX + 1])

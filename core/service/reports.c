@@ -45,13 +45,12 @@ void report_census(struct buffer *out)
     buffer_puts(out, "\n");
 }
 
-void report_event(const struct item *item, bool with_reason, struct buffer *out)
+void report_event(const struct item *item, struct buffer *out)
 {
     json_print(out,
                json_pack("{s:i, s:f, s:s, s:s, s:s, s:o}", "schema", 1, "time", item->changed,
                          "kind", item_kind_name(item->kind), "name", item->name, "state",
-                         state_name(item->state), "reason",
-                         json_text(with_reason ? item->reason.text : "")),
+                         state_name(item->state), "reason", json_text(item->reason.text)),
                JSON_COMPACT | JSON_REAL_PRECISION(16));
     buffer_puts(out, "\n");
 }
@@ -108,7 +107,7 @@ static void adapter_metrics(struct buffer *out)
     }
 }
 
-void report_metrics(struct buffer *out)
+void report_metrics(bool for_owner, struct buffer *out)
 {
     adapter_metrics(out);
     states(out, ITEM_ROUTE, STATE_VALID, STATE_DRAFT);
@@ -121,8 +120,9 @@ void report_metrics(struct buffer *out)
     single(out, "jobs_done_total", "Runs that succeeded.", job_totals.done);
     single(out, "jobs_failed_total", "Runs that failed, and results that were lost.",
            job_totals.failed);
-    single(out, "read_bytes_total", "What finished runs have read from files.",
-           job_totals.bytes_read);
+    if (for_owner)
+        single(out, "read_bytes_total", "What finished runs have read from files.",
+               job_totals.bytes_read);
     single(out, "clients", "Connections to attach sockets.", door_lease_count());
     single(out, "rescans_total", "Censuses taken.", rescan_count());
     single(out, "census_failures", "Failures in the last census.",

@@ -6,5 +6,6 @@
 
 void report_list(struct buffer *out);
 void report_census(struct buffer *out);
-void report_metrics(struct buffer *out);
-void report_event(const struct item *item, bool with_reason, struct buffer *out);
+/* The bytes read would give away the size of a user's file, so they are for the mount's owner. */
+void report_metrics(bool for_owner, struct buffer *out);
+void report_event(const struct item *item, struct buffer *out);

@@ -17,6 +17,7 @@ void result_release(struct result **reference)
     if (!result || --result->references)
         return;
     record_forget(&result->record);
+    charge_clear(&result->charge, USER_DRAFTS);
     result_let_go(result);
     for (size_t i = 0; result->ranks && i < result->plan.ranks.count; i++) {
         residence_release(result->ranks[i].residence);

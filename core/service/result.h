@@ -20,6 +20,8 @@ struct resident_rank {
 struct result {
     size_t references;
     struct record record;
+    uid_t user;           /* who ran it */
+    struct charge charge; /* for what describes it, once it is kept */
     enum op op;
     enum algorithm hash;
     char route[MAX_NAME_LENGTH + 1];

@@ -58,6 +58,8 @@ static void describe(struct record *record, struct fields *fields)
     /* An open file must go on with the same text, even if the next version would word it anew. */
     keep_text(fields, &result->json);
     keep_text(fields, &result->sums);
+    KEEP(fields, result->user);
+    keep_charge(fields, &result->charge, USER_DRAFTS);
 }
 
 static const struct record_type result_type = {RECORD_RESULT, describe};
@@ -66,6 +68,8 @@ void result_keep(struct result *result)
 {
     for (size_t i = 0; i < result->plan.ranks.count; i++)
         residence_keep(result->ranks[i].residence);
+    charge_set(&result->charge, USER_DRAFTS, result->user,
+               result->plan.mapping.size + result->board.size + result->companions.size);
     record_keep(&result->record, &result_type);
 }
 

@@ -118,8 +118,7 @@ static void on_allocated(void *context, unsigned region, struct message *answer,
     size_t rank = region % run->result->plan.ranks.count;
     struct error error;
     if (failure && failure->fault.error.code == -ENOMEM) {
-        ledger_device_full(residence->adapter, residence->size, failure->free_bytes, residence->job,
-                           &error);
+        ledger_device_full(residence, failure->free_bytes, &error);
         fail_whole(run, &error);
     } else if (failure) {
         run_fail_device(run, run->result->plan.ranks.at[rank].device, &failure->fault);
@@ -247,6 +246,7 @@ int run_start(struct job *job, struct manifest *manifest, const struct buffer *t
 {
     SCOPED(run_free) struct run *run = NEW(struct run, 1);
     *run = (struct run){job, result_hold(NEW(struct result, 1)), .started = now_ns()};
+    run->result->user = request->caller.uid;
     run->result->op = manifest->op;
     run->result->hash = manifest->hash;
     TRY(check_cluster(manifest, &request->caller, error));

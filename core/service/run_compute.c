@@ -1,17 +1,8 @@
 /* A run's operands, and the stage in which each rank's worker runs its part of the script. */
 #include <fcntl.h>
 
+#include "core/service/permission.h"
 #include "core/service/run_state.h"
-
-static bool may_read(const struct item *job, const struct caller *caller)
-{
-    bool member = caller->gid == job->gid;
-    for (uint32_t i = 0; i < caller->group_count; i++)
-        member |= caller->groups[i] == job->gid;
-    return caller->reads_any_file || job->mode & (caller->uid == job->uid ? S_IRUSR
-                                                  : member                ? S_IRGRP
-                                                                          : S_IROTH);
-}
 
 static bool is_placed_alike(const struct result *a, const struct result *b)
 {
@@ -30,7 +21,7 @@ static int hold_operand(struct run *run, const char *name, const struct caller *
     if (run->operands.count == MAX_OPERANDS)
         return FAIL(error, E2BIG, "the operands are above the limit of %d jobs", MAX_OPERANDS);
     const struct item *item = item_named(ITEM_JOB, name);
-    if (!item || !may_read(item, caller))
+    if (!item || !item_is_readable(item, caller))
         return FAIL(error, EINVAL, "there is no job %s that the writer may read", name);
     struct result *result = as_job(item)->result;
     if (!result || !result->plan.ranks.count)

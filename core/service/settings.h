@@ -6,6 +6,9 @@
 
 #include "core/hash/sha256.h"
 
+/* What there is a limit on for each user. */
+enum resource { USER_JOBS, USER_DRAFTS, USER_MEMORY, USER_FILES, RESOURCE_COUNT };
+
 /* The keeper may be an older program: add members at the end, and let 0 mean the default. */
 struct settings {
     char mountpoint[PATH_MAX], state_directory[PATH_MAX];
@@ -18,6 +21,7 @@ struct settings {
     char program[PATH_MAX]; /* the path that it was started by */
     double mounted;         /* Unix time */
     bool allow_root;
+    uint64_t user_limits[RESOURCE_COUNT];
 };
 
 extern struct settings settings;

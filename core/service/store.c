@@ -9,14 +9,16 @@
 #include "core/base/text.h"
 #include "core/manifest/manifest.h"
 #include "core/route/route.h"
-#include "core/service/records.h"
+#include "core/service/permission.h"
 
 #define ROUTE_SUFFIX ".json"
 enum { HEX_FIELD = 2 * sizeof(struct digest) + 1 };
 
-/* A line of known-digests has these three in hex. */
+/* A line of known-digests has the three digests in hex, and then the user unless that is the
+ * mount's owner. */
 struct pair {
     struct digest sha256, blake3, mac;
+    uid_t user;
 };
 
 static char *routes_path, *pairs_path;
@@ -24,9 +26,11 @@ static struct secret key;
 static void *pairs;
 static bool last_line_torn;
 
-static int compare_pairs(const void *a, const void *b)
+static int compare_pairs(const void *left, const void *right)
 {
-    return memcmp(a, b, sizeof(struct digest));
+    const struct pair *a = left, *b = right;
+    return a->user != b->user ? COMPARE(a->user, b->user)
+                              : memcmp(&a->sha256, &b->sha256, sizeof(a->sha256));
 }
 
 static void index_pair(const struct pair *pair)
@@ -41,22 +45,39 @@ static void index_pair(const struct pair *pair)
     }
 }
 
+static bool parse_pair(const char *line, struct pair *pair)
+{
+    const size_t digests = 3 * (size_t)HEX_FIELD - 1;
+    uint64_t user = geteuid();
+    if (strlen(line) < digests || (line[digests] && !parse_u64(line + digests + 1, &user)))
+        return false;
+    pair->user = (uid_t)user;
+    return parse_hex(line, pair->sha256.bytes, sizeof(struct digest)) &&
+           parse_hex(line + HEX_FIELD, pair->blake3.bytes, sizeof(struct digest)) &&
+           parse_hex(line + 2 * (size_t)HEX_FIELD, pair->mac.bytes, sizeof(struct digest));
+}
+
 static void load_pairs(void)
 {
     AUTO_BUFFER text = {0};
     if (read_file(pairs_path, SIZE_MAX, &text) < 0 || !text.size)
         return;
     last_line_torn = text.data[text.size - 1] != '\n';
-    for (const char *line = text.data, *end = line + text.size; line < end;) {
-        const char *next = memchr(line, '\n', (size_t)(end - line));
+    for (char *line = text.data, *end = line + text.size, *next;
+         (next = memchr(line, '\n', (size_t)(end - line))); line = next + 1) {
         struct pair pair;
-        if (next && next + 1 - line == 3 * (ptrdiff_t)HEX_FIELD &&
-            parse_hex(line, pair.sha256.bytes, sizeof(struct digest)) &&
-            parse_hex(line + HEX_FIELD, pair.blake3.bytes, sizeof(struct digest)) &&
-            parse_hex(line + 2 * (size_t)HEX_FIELD, pair.mac.bytes, sizeof(struct digest)))
+        *next = '\0';
+        if (parse_pair(line, &pair))
             index_pair(&pair);
-        line = next ? next + 1 : end;
     }
+}
+
+static struct short_text user_field(uid_t user)
+{
+    struct short_text field = {""};
+    if (!owns_mount(user))
+        SET_TEXT(field.text, " %u", user);
+    return field;
 }
 
 static struct digest pair_mac(const struct pair *pair)
@@ -64,12 +85,13 @@ static struct digest pair_mac(const struct pair *pair)
     AUTO_BUFFER text = {0};
     buffer_puts(&text, "shardfs digest pair\n");
     buffer_add(&text, pair, offsetof(struct pair, mac));
+    buffer_puts(&text, user_field(pair->user).text);
     return hmac_sha256(&key, text.data, text.size);
 }
 
-bool store_knows(const struct digest *sha256, struct digest *blake3)
+bool store_knows(uid_t user, const struct digest *sha256, struct digest *blake3)
 {
-    struct pair **found = tfind(sha256, &pairs, compare_pairs);
+    struct pair **found = tfind(&(struct pair){*sha256, .user = user}, &pairs, compare_pairs);
     if (!found)
         return false;
     struct digest mac = pair_mac(*found);
@@ -77,17 +99,17 @@ bool store_knows(const struct digest *sha256, struct digest *blake3)
     return digest_equal_in_constant_time(&mac, &(*found)->mac);
 }
 
-void store_remember(const struct digest *sha256, const struct digest *blake3)
+void store_remember(uid_t user, const struct digest *sha256, const struct digest *blake3)
 {
     struct digest known;
-    if (store_knows(sha256, &known))
+    if (store_knows(user, sha256, &known))
         return;
-    struct pair pair = {*sha256, *blake3};
+    struct pair pair = {*sha256, *blake3, .user = user};
     pair.mac = pair_mac(&pair);
     index_pair(&pair);
     AUTO_FREE char *line =
-        format("%s%s %s %s\n", last_line_torn ? "\n" : "", hex32(sha256->bytes).text,
-               hex32(blake3->bytes).text, hex32(pair.mac.bytes).text);
+        format("%s%s %s %s%s\n", last_line_torn ? "\n" : "", hex32(sha256->bytes).text,
+               hex32(blake3->bytes).text, hex32(pair.mac.bytes).text, user_field(user).text);
     AUTO_CLOSE int fd = open(pairs_path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     int result = fd < 0 ? -errno : write_all(fd, line, strlen(line));
     last_line_torn = result < 0;

@@ -16,6 +16,7 @@ int store_delete_route(const char *name, struct error *error);
 void store_each_route(void (*found)(const char *name, const struct buffer *text,
                                     const char *problem));
 
-/* A SHA-256 and a BLAKE3 that were computed from the same bytes. */
-bool store_knows(const struct digest *sha256, struct digest *blake3);
-void store_remember(const struct digest *sha256, const struct digest *blake3);
+/* A SHA-256 and a BLAKE3 that were computed from the same bytes. Each user has pairs of their own,
+ * since a shared one would tell that somebody else has the file. */
+bool store_knows(uid_t user, const struct digest *sha256, struct digest *blake3);
+void store_remember(uid_t user, const struct digest *sha256, const struct digest *blake3);

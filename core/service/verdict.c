@@ -10,10 +10,10 @@
     for (const struct expected_sum *sum = (shard)->expected;                                       \
          sum < (shard)->expected + COUNT((shard)->expected) && sum->algorithms; sum++)
 
-static bool is_unknown_sha256(const struct expected_sum *sum)
+static bool is_unknown_sha256(uid_t user, const struct expected_sum *sum)
 {
     struct digest known;
-    return sum->algorithms & SHA256 && !store_knows(&sum->digest, &known);
+    return sum->algorithms & SHA256 && !store_knows(user, &sum->digest, &known);
 }
 
 void verdict_prepare(struct result *result)
@@ -28,12 +28,12 @@ void verdict_prepare(struct result *result)
         EACH_EXPECTED (sum, shard)
             if (!(sum->algorithms & BLAKE3) || sum->algorithms & LIKELY_SHA256 ||
                 shard->file.size <= CHEAP_SHA256)
-                outcome->with_sha256 |= is_unknown_sha256(sum);
+                outcome->with_sha256 |= is_unknown_sha256(result->user, sum);
     }
 }
 
 /* The algorithm under which the sum holds, or 0. */
-static unsigned match(const struct expected_sum *sum, struct outcome *outcome)
+static unsigned match(uid_t user, const struct expected_sum *sum, struct outcome *outcome)
 {
     struct digest known;
     if (sum->algorithms & BLAKE3 && digest_equal(&sum->digest, &outcome->blake3))
@@ -42,7 +42,7 @@ static unsigned match(const struct expected_sum *sum, struct outcome *outcome)
         return 0;
     if (outcome->with_sha256)
         return digest_equal(&sum->digest, &outcome->sha256) ? SHA256 : 0;
-    if (!store_knows(&sum->digest, &known) || !digest_equal(&known, &outcome->blake3))
+    if (!store_knows(user, &sum->digest, &known) || !digest_equal(&known, &outcome->blake3))
         return 0;
     outcome->sha256 = sum->digest;
     return SHA256;
@@ -55,8 +55,8 @@ bool verdict_wants_reread(struct verdict *verdict, struct result *result)
     for (size_t i = 0; i < result->plan.shards.count; i++) {
         struct outcome *outcome = &result_board(result)->outcomes[i];
         EACH_EXPECTED (sum, &result->plan.shards.at[i])
-            if (outcome->state == OUTCOME_DONE && !outcome->with_sha256 && !match(sum, outcome) &&
-                is_unknown_sha256(sum)) {
+            if (outcome->state == OUTCOME_DONE && !outcome->with_sha256 &&
+                !match(result->user, sum, outcome) && is_unknown_sha256(result->user, sum)) {
                 PUSH(verdict->rereads, (struct reread){i, outcome->blake3});
                 *outcome = (struct outcome){OUTCOME_WANTED, .with_sha256 = true};
             }
@@ -90,11 +90,12 @@ static int judge(struct result *result, size_t number, struct error *error)
     if (outcome->state == OUTCOME_FAILED)
         return FAIL(error, outcome->errnum, "%s",
                     outcome->errnum == FILE_CHANGED ? "it changed while it was being read"
+                    : outcome->errnum == EPIPE      ? "the process that opens the job's files died"
                                                     : strerror(outcome->errnum));
     if (outcome->with_sha256 && (shard->header_bytes || shard->file.size >= WORTH_REMEMBERING))
-        store_remember(&outcome->sha256, &outcome->blake3);
+        store_remember(result->user, &outcome->sha256, &outcome->blake3);
     EACH_EXPECTED (sum, shard) {
-        unsigned algorithm = match(sum, outcome);
+        unsigned algorithm = match(result->user, sum, outcome);
         if (!algorithm)
             return describe_mismatch(sum, outcome, error);
         outcome->verified |= algorithm;

@@ -2,6 +2,8 @@ import functools
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import checkpoints
 import pytest
@@ -106,3 +108,11 @@ def gpus(tmp_path):
 @pytest.fixture
 def model(tmp_path):
     return checkpoints.small(tmp_path / "m.safetensors")
+
+
+@pytest.fixture
+def open_folder():
+    """A folder that other users can reach, which tmp_path is not."""
+    with tempfile.TemporaryDirectory(prefix="shardfs-test-", dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)

@@ -12,10 +12,12 @@ import time
 from pathlib import Path
 
 import checkpoints
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHARDFS_BUILD", ROOT / "build")).resolve()
 DRIVERS = BUILD / "tests" / "drivers"
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 _names = (f"job{number}" for number in itertools.count())
 
 

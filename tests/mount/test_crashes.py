@@ -20,6 +20,7 @@ import pytest
 from harness import (
     BUILD,
     Mount,
+    as_root,
     blocked_cat,
     is_alive,
     open_files,
@@ -43,6 +44,14 @@ CHANGING = {
 }
 
 
+def is_waiting(pid):
+    """Whether it has stayed for a while in one request to the mount."""
+    before = Path(f"/proc/{pid}/status").read_text()
+    time.sleep(0.2)
+    asleep = "request_wait" in Path(f"/proc/{pid}/wchan").read_text()
+    return asleep and before.partition("voluntary")[2] in Path(f"/proc/{pid}/status").read_text()
+
+
 def snapshot(mount):
     found = {}
     for path in mount.path.rglob("*"):
@@ -63,7 +72,7 @@ def test_the_whole_tree_is_the_same_afterwards(mount, tmp_path, model, end):
     loaded = mount.job("loaded").write("replicas=2", tmp_path, "run").done()
     loaded.path.chmod(0o750)
     (loaded / "attach").chmod(0o660)
-    mount.run("op=compute", "let a = all_reduce_sum({loaded:w})").done()
+    mount.run("op=compute", "let a = 2 * {loaded:w}").done()
     mount.run("op=digest", model).done()
     mount.run("/missing", "/absent").failure()
     mount.job().write("# half", model)
@@ -74,7 +83,7 @@ def test_the_whole_tree_is_the_same_afterwards(mount, tmp_path, model, end):
     assert snapshot(mount) == before and mount.metric("jobs_done_total") == totals
     loaded.ctl("verify")
     assert loaded.write("replicas=2", tmp_path, "run").state == "done"
-    mount.run("op=compute", "let b = all_reduce_max({loaded:w})").done()
+    mount.run("op=compute", "let b = 3 * {loaded:w}").done()
     assert mount.run(model).done().tensors() == loaded.tensors(1) == ck.read(model)
 
 
@@ -188,6 +197,17 @@ def test_a_blocked_read_outlasts_any_number_of_servers(host):
     patient.wait(20)
 
 
+def test_a_read_outlasts_its_worker(start, model):
+    mount = start("--host-adapters", "1")
+    path, (worker,) = mount.run(model).done() / "ranks/0/tensors/w", mount.processes("worker")
+    os.kill(worker, signal.SIGSTOP)
+    with open(path, "rb") as file:
+        cat = subprocess.Popen(["cat"], stdin=file, stdout=subprocess.PIPE)
+    until(lambda: is_waiting(cat.pid))
+    os.kill(worker, signal.SIGKILL)
+    assert cat.communicate(timeout=30)[0] == ck.read(model)["w"][2]
+
+
 def test_commands_go_on_from_the_one_that_was_waiting(start, gpus, model):
     mount = start(env=gpus.env)
     gpus.set("hold", 1)
@@ -198,8 +218,7 @@ def test_commands_go_on_from_the_one_that_was_waiting(start, gpus, model):
     with subprocess.Popen(["tee", job / "ctl"], stdin=subprocess.PIPE) as writer:
         writer.stdin.write(b"cancel\nrun\n")
         writer.stdin.close()
-        until(lambda: "request_wait" in Path(f"/proc/{writer.pid}/wchan").read_text())
-        job.state  # noqa: B018 (the server takes requests in order)
+        until(lambda: is_waiting(writer.pid))
         gpus.set("hold")
         mount.kill_server()
     assert writer.returncode == 0 and job.done().tensors() == ck.read(model)
@@ -286,7 +305,7 @@ def test_a_large_draft_is_kept_and_then_given_back(start):
     assert until(lambda: (status := journal()) and status.st_size <= 2 * ck.MIB)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+@as_root
 def test_a_bind_mount_carries_on(host, tmp_path, model):
     job, bound = host.run(model).done(), tmp_path / "bound"
     bound.mkdir()

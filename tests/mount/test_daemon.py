@@ -1,16 +1,19 @@
-"""Starting and stopping, and whose rights a job has."""
+"""Starting and stopping."""
 
 import os
 import shutil
-import tempfile
+import signal
+import socket
 from pathlib import Path
 
 import checkpoints as ck
 import pytest
 from harness import (
     BUILD,
+    DRIVERS,
     ROOT,
     Mount,
+    as_root,
     descendants,
     is_alive,
     is_mounted,
@@ -19,10 +22,6 @@ from harness import (
     text,
     until,
 )
-
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-SUBMIT = 'mkdir "$1"; printf "%s\\n" "$2" run > "$1/manifest"; cat "$1/wait"'
 
 
 @as_root
@@ -66,6 +65,9 @@ def test_in_the_background_it_returns_ready(tmp_path):
         (["--memory-limit", "lots", "m"], "--memory-limit: expected a size"),
         (["--host-adapters", "0", "m"], "from 1 to 64"),
         (["--state-dir", "file/state", "m"], "cannot write to the state directory"),
+        (["--state-dir", "m/state", "m"], "cover its own state directory"),
+        (["--user-jobs", "0", "m"], "--user-jobs: expected a number above 0"),
+        (["-o", "remount", "m"], "unmount it first"),
         (["--state-dir", "damaged", "m"], "key is damaged"),
     ],
 )
@@ -77,6 +79,132 @@ def test_a_mount_that_cannot_start_says_why(tmp_path, arguments, phrase):
     started = run(BUILD / "shardfs", *arguments, cwd=tmp_path)
     assert started.returncode != 0 and phrase in started.stderr
     assert not is_mounted(tmp_path / "m")
+
+
+def alone(script, *arguments, **settings):
+    """Runs a script with mounts of its own. Its end ends every process that it started."""
+    namespaces = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    return run(*namespaces, "sh", "-ec", script, "sh", *arguments, **settings)
+
+
+@as_root
+@pytest.mark.parametrize(
+    ("setup", "phrases"),
+    [
+        ("mount -t tmpfs none /dev", ["no /dev/fuse", "modprobe fuse"]),
+        (
+            "mount -t tmpfs -o nodev none /dev; mknod /dev/fuse c 10 229",
+            ["cannot open /dev/fuse", "0666"],
+        ),
+        ("mount -t tmpfs -o ro none state", ["Read-only file system", "--state-dir"]),
+    ],
+)
+def test_a_machine_that_cannot_mount_says_what_to_do(tmp_path, setup, phrases):
+    script = f'mkdir m state; {setup}; "$1" --state-dir state m'
+    started = alone(script, BUILD / "shardfs", cwd=tmp_path)
+    assert started.returncode == 1 and all(phrase in started.stderr for phrase in phrases)
+
+
+def test_the_mount_of_a_killed_keeper_is_stale_and_can_be_cleared(start, tmp_path):
+    dead = Mount(tmp_path, "--host-adapters", "1")
+    helpers = dead.processes()
+    dead.process.send_signal(signal.SIGKILL)
+    dead.process.wait(30)
+    until(lambda: not any(map(is_alive, helpers)))
+    complaint = run(BUILD / "shardfs", dead.path).stderr
+    assert run("fusermount3", "-u", dead.path).returncode == 0
+    assert f"is a dead mount; run fusermount3 -u {dead.path}" in complaint
+    assert start("--host-adapters", "1").route().state == "valid"
+
+
+def test_a_driver_that_is_too_old_is_named_at_the_start(tmp_path):
+    (tmp_path / "m").mkdir()
+    # Any other library lacks the driver's functions, as an old driver lacks some.
+    shutil.copy(DRIVERS / "libnvidia-ml.so.1", tmp_path / "libcuda.so.1")
+    env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+    started = run(BUILD / "shardfs", "--state-dir", "state", "m", cwd=tmp_path, env=env)
+    run(
+        "umount" if os.geteuid() == 0 else "fusermount3",
+        *["-u"] * (os.geteuid() != 0),
+        tmp_path / "m",
+    )
+    for phrase in (
+        "no job can run yet",
+        "libcuda.so.1 is too old",
+        "install a newer",
+        "--host-adapters",
+    ):
+        assert phrase in started.stderr
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_the_service_manager_is_told_when_it_serves(start, tmp_path, abstract):
+    path = tmp_path / "notify"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind("\0" * abstract + str(path))
+        manager.settimeout(30)
+        mount = start("--host-adapters", "1", env={"NOTIFY_SOCKET": "@" * abstract + str(path)})
+        assert {"READY=1", f"MAINPID={mount.process.pid}"} <= set(
+            manager.recv(4096).decode().split()
+        )
+        for pid in mount.processes():
+            assert b"NOTIFY_SOCKET" not in Path(f"/proc/{pid}/environ").read_bytes()
+        mount.restart()
+        mount.stop()
+        assert manager.recv(4096) == b"STOPPING=1"
+
+
+@as_root
+@pytest.mark.parametrize("link", ["mount.fuse.shardfs", "shardfs"], ids=["helper", "mount.fuse3"])
+def test_mount_and_fstab(tmp_path, link):
+    options = (
+        f"defaults,nofail,_netdev,relatime,x-systemd.after=a,host-adapters=2,state-dir={tmp_path}/s"
+    )
+    (tmp_path / "fstab").write_text(f"gpus {tmp_path}/m fuse.shardfs {options} 0 0\n")
+    script = f"""
+        mkdir m links
+        ln -s "$1" links/{link}
+        mount -t overlay -o lowerdir=links:/sbin/ none /sbin/
+        mount --fake -T fstab -a; test ! -e m/gpus
+        mount -T fstab -a; mount -T fstab -a
+        findmnt -no SOURCE,FSTYPE m; ls m/gpus/host1/state
+        echo restart > m/ctl
+        umount m; test ! -e m/gpus
+        mount -nsv -t fuse.shardfs -o ro,host-adapters=1,state-dir=s none m > /dev/null
+        cat m/routes/default/state
+        if mkdir m/jobs/j; then exit 1; fi
+        umount m
+    """
+    if link == "shardfs":  # mount.fuse3 knows neither of mount's flags
+        script = script.replace("mount --fake -T fstab -a;", "").replace("-nsv", "")
+    ran = alone(script, BUILD / "shardfs", cwd=tmp_path)
+    assert ran.returncode == 0, ran.stderr
+    assert ran.stdout.split() == ["gpus", "fuse.shardfs", "m/gpus/host1/state", "valid"]
+
+
+@as_root
+def test_an_unprivileged_user_mounts_for_themselves(open_folder):
+    shutil.copy(BUILD / "shardfs", open_folder)
+    ck.small(open_folder / "m.safetensors")
+    shutil.chown(open_folder, 65534)
+    (open_folder / "session").write_text("""
+        mkdir m; ./shardfs --host-adapters 1 m
+        mkdir m/jobs/j; printf 'm.safetensors\\nrun\\n' > m/jobs/j/manifest; cat m/jobs/j/wait
+        echo restart > m/ctl
+        test -S m/jobs/j/attach; cp m/jobs/j/ranks/0/model.safetensors copy
+        fusermount3 -u m; test ! -e m/jobs
+    """)
+    # As on most machines, but only in this test's own mounts, everyone may open the device.
+    script = """
+        mkdir dev; mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229
+        mount --bind dev/fuse /dev/fuse
+        setpriv --reuid=65534 --regid=65534 --clear-groups \
+            env -i HOME=$PWD PATH=$PATH sh -e session
+    """
+    ran = alone(script, cwd=open_folder)
+    assert ran.returncode == 0 and ran.stdout.startswith("done: "), ran.stderr
+    assert ck.read(open_folder / "copy") == ck.read(open_folder / "m.safetensors")
+    assert (open_folder / ".local/state/shardfs/key").stat().st_uid == 65534
 
 
 def test_a_small_memlock_limit_is_survived(start, tmp_path):
@@ -111,84 +239,6 @@ def test_jobs_leave_no_descriptors_or_helpers(start, tmp_path):
     for _ in range(20):
         cycle()
     assert until(lambda: held() <= idle)
-
-
-@pytest.fixture
-def shared():
-    """A mount, and a folder, that other users can reach."""
-    folder = Path(tempfile.mkdtemp(prefix="shardfs-test-"))
-    folder.chmod(0o755)
-    mount = Mount(folder, "--host-adapters", "1", "-o", "allow_other")
-    yield mount, folder
-    mount.stop()
-    shutil.rmtree(folder)
-
-
-@as_root
-def test_files_are_opened_as_the_writer(shared):
-    mount, folder = shared
-    secret = ck.small(folder / "secret.safetensors")
-    os.chown(secret, 1234, 4321)
-    secret.chmod(0o640)
-
-    def submit(name, *user):
-        return run(*user, "sh", "-c", SUBMIT, "sh", mount / "jobs" / name, secret).stdout
-
-    assert "Permission denied" in submit("stranger", *NOBODY)
-    assert "Permission denied" in submit(
-        "powerless-root", "setpriv", "--bounding-set=-all", "--inh-caps=-all"
-    )
-    assert submit("member", *NOBODY[:-1], "--groups=4321").startswith("done")
-    assert submit("root").startswith("done")
-
-    def can(*command):
-        return run(*NOBODY, *command).returncode == 0
-
-    assert can("cat", mount / "jobs/member/sums")
-    assert not can("cat", mount / "jobs/root/sums") and not can("rmdir", mount / "jobs/root")
-    assert not can("mkdir", mount / "routes/mine")
-    assert not can("sh", "-c", f"echo offline > {mount / 'gpus/host0/ctl'}")
-    (mount / "jobs/root").chmod(0o755)
-    assert can("cat", mount / "jobs/root/sums")
-    assert not can("sh", "-c", f"echo cancel > {mount / 'jobs/root/ctl'}")
-
-
-@as_root
-def test_paths_are_seen_through_the_writers_mounts(shared):
-    if not shutil.which("bwrap"):
-        pytest.skip("bubblewrap is not installed")
-    mount, folder = shared
-    inside, outside = (
-        ck.small(folder / "box/m.safetensors"),
-        ck.small(folder / "outside.safetensors"),
-    )
-    (folder / "box/escape.safetensors").symlink_to(outside)
-    system = [
-        word
-        for path in ("/usr", "/bin", "/lib", "/lib64")
-        for word in ("--ro-bind-try", path, path)
-    ]
-    box = [
-        "bwrap",
-        "--unshare-all",
-        *system,
-        "--bind",
-        inside.parent,
-        "/models",
-        "--bind",
-        mount.path,
-        "/gpu",
-    ]
-
-    def submit(name, path):
-        return run(
-            *box, "--chdir", "/models", "sh", "-c", SUBMIT, "sh", f"/gpu/jobs/{name}", path
-        ).stdout
-
-    assert submit("relative", "m.safetensors").startswith("done")
-    assert text(mount / "jobs/relative/sums")[:64] == ck.sum_line("b3sum", inside)[:64]
-    for number, path in enumerate([outside, "escape.safetensors", f"../../..{outside}"]):
-        assert "No such file" in submit(f"outside{number}", path)
 
 
 def test_quickstart(tmp_path):

@@ -1,0 +1,72 @@
+"""Files that never answer. A second mount, with a stopped process, is the hung filesystem."""
+
+import contextlib
+import os
+import signal
+
+import checkpoints as ck
+import pytest
+from harness import Mount, is_mounted, open_files, until
+
+
+class Hung:
+    """With the server stopped, opening `path` hangs. With the worker stopped, reading it does,
+    and such a read cannot even be killed."""
+
+    def __init__(self, folder):
+        self.mount = Mount(folder, "--host-adapters", "1")
+        source = ck.write(folder / "m.safetensors", {"w": ck.tensor("U8", 8 * ck.MIB)})
+        self.path = self.mount.run(source).done() / "ranks/0/tensors/w"
+
+    def signal(self, role, number):
+        for pid in self.mount.processes(role):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+@pytest.fixture
+def hung(start, tmp_path):
+    """It comes after `start`, so that it lets go before those mounts are stopped."""
+    hung = Hung(tmp_path / "hung")
+    yield hung
+    hung.signal("", signal.SIGCONT)
+    hung.mount.stop()
+
+
+def reading(mount, path):
+    return [pid for pid in mount.processes("worker") if str(path) in open_files(pid)]
+
+
+@pytest.mark.parametrize("stopped", ["server", "worker"], ids=["open", "read"])
+def test_a_hung_file_blocks_nothing_else(start, hung, model, stopped):
+    mount = start("--host-adapters", "1")
+    hung.signal(stopped, signal.SIGSTOP)
+    cancelled, removed, abandoned = (mount.run("format=raw", hung.path) for _ in range(3))
+    until(lambda: stopped == "server" or reading(mount, hung.path))
+    assert mount.run(model).done().tensors() == ck.read(model)
+    cancelled.ctl("cancel")
+    removed.path.rmdir()
+    assert cancelled.failure() == "cancelled" and abandoned.state == "running"
+    mount.restart()
+    assert mount.run(model).done().tensors() == ck.read(model)
+    mount.stop()
+    assert not is_mounted(mount.path)
+
+
+def test_a_hung_file_that_comes_back_is_read(start, hung):
+    mount = start("--host-adapters", "1")
+    hung.signal("worker", signal.SIGSTOP)
+    job = mount.run("op=digest", hung.path)
+    until(lambda: reading(mount, hung.path))
+    hung.signal("worker", signal.SIGCONT)
+    assert job.done().result["shards"][0]["blake3"] == ck.sum_line("b3sum", hung.path)[:64]
+
+
+@pytest.mark.xfail(reason="hung jobs keep their lanes")
+def test_more_hung_jobs_than_lanes(start, hung, model):
+    mount = start("--host-adapters", "1")
+    hung.signal("worker", signal.SIGSTOP)
+    jobs = [mount.run("format=raw", hung.path) for _ in range(50)]
+    until(lambda: mount.resident() == len(jobs) * 8 * ck.MIB)
+    job = mount.run(model)
+    assert until(lambda: job.state == "done", 80)
