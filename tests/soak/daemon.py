@@ -1,0 +1,81 @@
+"""The mount under a soak, and what its processes hold."""
+
+import contextlib
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Holdings:
+    descriptors: int = 0
+    memory: int = 0
+
+
+def _descendants(pid: int) -> list[int]:
+    try:
+        children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    except OSError:
+        return []
+    return [found for child in children for found in (child, *_descendants(child))]
+
+
+def _add_holdings(pid: int, total: Holdings) -> None:
+    """A worker makes its lanes when it first needs them, up to a fixed number, so their rings and
+    their buffers, which ask for huge pages, are left out."""
+    links = [os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
+    total.descriptors += sum("io_uring" not in link for link in links)
+    anonymous = 0
+    for name, *values in map(str.split, Path(f"/proc/{pid}/smaps").read_text().splitlines()):
+        if name == "Anonymous:":
+            anonymous = int(values[0]) * 1024
+        elif name == "VmFlags:" and "hg" not in values:
+            total.memory += anonymous
+
+
+class Daemon:
+    def __init__(self, folder: Path, options: list[str]) -> None:
+        self.path, self.log = folder / "mnt", folder / "log"
+        self.path.mkdir()
+        program = Path(os.environ["SHARDFS_BUILD"]) / "shardfs"
+        with self.log.open("w") as log:
+            self.keeper = subprocess.Popen(
+                [program, "-f", "--state-dir", folder / "state", *options, self.path], stderr=log
+            )
+        while "serving" not in self.log.read_text():
+            if self.keeper.poll() is not None:
+                raise SystemExit(self.log.read_text())
+            time.sleep(0.05)
+
+    def processes(self, role: str) -> list[int]:
+        found = []
+        for pid in _descendants(self.keeper.pid):
+            with contextlib.suppress(OSError):
+                if f"--role={role}".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    found.append(pid)
+        return found
+
+    def holdings(self) -> dict[str, Holdings]:
+        """By role, once the mount has no jobs and has come to rest."""
+        deadline = time.monotonic() + 60
+        while self.processes("opener") or any(
+            int(path.read_text()) for path in self.path.glob("gpus/*/resident")
+        ):
+            if time.monotonic() > deadline:
+                raise AssertionError("memory is resident, or a helper runs, with no job left")
+            time.sleep(0.05)
+        (self.path / "ctl").write_text("rescan\n")  # returns once every worker is warm
+        time.sleep(1)
+        roles = {role: self.processes(role) for role in ("server", "worker")}
+        totals = {}
+        for role, pids in {"keeper": [self.keeper.pid], **roles}.items():
+            totals[role] = Holdings()
+            for pid in pids:
+                _add_holdings(pid, totals[role])
+        return totals
+
+    def stop(self) -> int:
+        self.keeper.terminate()
+        return self.keeper.wait(60)
