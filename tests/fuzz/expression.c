@@ -1,4 +1,4 @@
-/* A let line has the same canonical form whatever spaces follow it. */
+/* A let line's terms leave one value, and have the same canonical form with spaces added. */
 #include "core/compute/expression.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -9,6 +9,13 @@ static bool print(const char *line, struct buffer *out)
     if (!accepted(let_parse(line, &let, &error), &error))
         return false;
     REQUIRE(let.name && let.terms.count >= 1 && let.terms.count <= MAX_TERMS);
+    size_t values = 0;
+    EACH (term, let.terms) {
+        size_t taken = term->kind == TERM_CALL ? term->arguments : 0;
+        REQUIRE(taken <= values && (term->kind != TERM_CALL || term->function));
+        values += 1 - taken;
+    }
+    REQUIRE(values == 1);
     let_print(&let, out);
     return true;
 }

@@ -94,7 +94,17 @@ def seeds() -> dict[str, list[bytes]]:
         "text_config": {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 2},
         "quantization_config": {"weight_block_size": [128, 128], "limit": float("inf")},
     }
+    adapter = {
+        "peft_type": "LORA",
+        "r": 8,
+        "lora_alpha": 1.5,
+        "use_rslora": True,
+        "bias": "none",
+        "rank_pattern": {"q_proj": 4, r"layers\.(?:1[\d]|\d{1,2}?)\..*": 2},
+        "alpha_pattern": {r"^\w+_proj$": 3},
+    }
     return {
+        "adapter": [json.dumps(adapter).encode()],
         "attach": [attach()],
         "config": [json.dumps(config).encode()],
         "expression": [line.encode() for line in LETS],
