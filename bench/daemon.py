@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import shardfs
+
 BINARY = Path(os.environ.get("SHARDFS_BUILD", Path(__file__).parents[1] / "build")) / "shardfs"
 
 
@@ -17,6 +19,7 @@ class Mount:
         self.path = path
         self.seconds_to_mount = seconds_to_mount
         self.on_gpu = not (path / "gpus/host0").exists()
+        self.adapter = path / "gpus" / ("cuda0" if self.on_gpu else "host0")
 
     @contextlib.contextmanager
     def job(self, *lines: object, name: str = "bench") -> Iterator[tuple[Path, float]]:
@@ -39,6 +42,30 @@ class Mount:
         time.sleep(0.1)  # for the last job's memory to be given back
         with self.job(*lines) as (_, seconds):
             return seconds
+
+    def span(self, *lines: object, name: str = "bench") -> tuple[float, float]:
+        """When `run` was written, and when this process had attached every rank."""
+        with self.job(*lines, name=name) as (job, seconds):
+            start = time.perf_counter() - seconds
+            ranks = [shardfs.attach(job, int(rank)) for rank in os.listdir(job / "ranks")]
+            end = time.perf_counter()
+            del ranks
+            return start, end
+
+    def load(self, *lines: object) -> float:
+        time.sleep(0.1)
+        start, end = self.span(*lines)
+        return end - start
+
+    def processes(self) -> list[int]:
+        found = []
+        for path in Path("/proc").glob("[0-9]*/cmdline"):
+            with contextlib.suppress(OSError):
+                if os.fsencode(self.path) in path.read_bytes().split(b"\0"):
+                    found.append(int(path.parent.name))
+        for pid in found:  # which grows, to take in every generation
+            found += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+        return sorted(set(found))
 
 
 @contextlib.contextmanager

@@ -1,25 +1,29 @@
-"""Other loaders. Each runs in a process of its own: peers.py NAME REPEATS FILE...
+"""Other loaders, each set up as its documents advise and run in a process of its own.
 
-It prints its times, which leave out imports and CUDA's start, and a fingerprint of its tensors.
-"""
+Imports, CUDA's start and a first small load are left out of their times."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import json
+import importlib.util
+import multiprocessing
 import os
-import sys
+import statistics
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import data
+import shardfs
 import torch
+from report import Bench, row
 
 Tensors = dict[str, torch.Tensor]
-DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+Result = TypeVar("Result")
+DEVICE = "cuda:0" if torch.cuda.device_count() else "cpu"
 
 
 def _load_file(path: str) -> Tensors:
@@ -58,17 +62,40 @@ def runai(files: list[str]) -> Iterator[Tensors]:
     from runai_model_streamer import SafetensorsStreamer
 
     with SafetensorsStreamer() as streamer:
-        streamer.stream_files(files)
-        yield {name: tensor.to(DEVICE, copy=True) for name, tensor in streamer.get_tensors()}
+        streamer.stream_files(files, device=DEVICE)
+        yield {name: tensor.to(DEVICE) for name, tensor in streamer.get_tensors()}
 
 
-# The module that must be installed, whether it needs a GPU, and the loader.
-PEERS: dict[str, tuple[str, bool, Callable[[list[str]], Iterator[Tensors]]]] = {
-    "safetensors": ("safetensors", False, safetensors_plain),
-    "safetensors, a thread a file": ("safetensors", False, safetensors_threads),
-    "fastsafetensors": ("fastsafetensors", False, fastsafetensors),
-    "instanttensor": ("instanttensor", True, instanttensor),
-    "runai-model-streamer": ("runai_model_streamer", False, runai),
+@dataclass
+class Peer:
+    module: str
+    load: Callable[[list[str]], Iterator[Tensors]]
+    # Each way is a setting of the environment. The fastest counts.
+    cached: tuple[str, ...] = ("",)
+    cold: tuple[str, ...] = ("",)
+    needs_gpu: bool = False
+
+
+_KEEP = "INSTANTTENSOR_CACHE_BUFFER=1"
+PEERS = {
+    "safetensors": Peer("safetensors", safetensors_plain),
+    "safetensors, a thread a file": Peer("safetensors", safetensors_threads),
+    "fastsafetensors": Peer("fastsafetensors", fastsafetensors, ("FASTSAFETENSORS_ODIRECT=0",)),
+    "instanttensor": Peer(
+        "instanttensor",
+        instanttensor,
+        (f"{_KEEP} INSTANTTENSOR_BACKEND=BUFFERED", f"{_KEEP} INSTANTTENSOR_BACKEND=MMAP"),
+        (_KEEP,),
+        needs_gpu=True,
+    ),
+    "runai-model-streamer": Peer(
+        "runai_model_streamer",
+        runai,
+        (
+            "RUNAI_STREAMER_FS_STRATEGY=sync_buffered",
+            "RUNAI_STREAMER_FS_STRATEGY=io_uring_buffered",
+        ),
+    ),
 }
 
 
@@ -86,25 +113,54 @@ def fingerprint(tensors: Tensors) -> dict[str, int]:
     return sums
 
 
-def main(name: str, repeats: str, *files: str) -> None:
-    module, _, loader = PEERS[name]
-    importlib.import_module(module)
+def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "numpy"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def attach_seconds(job: Path) -> float:
     torch.zeros(1, device=DEVICE)
-    times = []
-    for repeat in range(int(repeats)):
-        if os.environ.get("COLD"):
-            data.evict([Path(file) for file in files])
-        else:
-            data.cache([Path(file) for file in files])
+    start = time.perf_counter()
+    tensors = shardfs.attach(job)
+    seconds = time.perf_counter() - start
+    del tensors
+    return seconds
+
+
+def _measure(name: str, way: str, bench: Bench, cold: bool) -> tuple[float, dict[str, int]]:
+    os.environ.update(setting.split("=") for setting in way.split())
+    loader, times = contextlib.contextmanager(PEERS[name].load), []
+    torch.zeros(1, device=DEVICE)
+    with loader([str(file) for file in (bench.folder / "warm").glob("*.safetensors")]):
+        synchronize()
+    for _ in range(1 if cold else min(bench.repeats, 3)):
+        (data.evict if cold else data.cache)(bench.files)
         start = time.perf_counter()
-        with contextlib.contextmanager(loader)(list(files)) as tensors:
+        with loader([str(file) for file in bench.files]) as tensors:
             synchronize()
             times.append(time.perf_counter() - start)
-            if repeat == 0:
-                sums = fingerprint(tensors)
+            sums = fingerprint(tensors)
         del tensors
-    print(json.dumps({"seconds": times, "fingerprint": sums}))
+    return statistics.median(times), sums
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def rates(bench: Bench, sums: dict[str, int], cold: bool) -> dict[str, float]:
+    """Of the loaders that are installed. Each must give the tensors that have these sums."""
+    if not (bench.folder / "warm").exists():
+        data.write_checkpoint(bench.folder / "warm", data.expert_shapes(0.1, 16))
+    found: dict[str, float] = {}
+    for name, peer in PEERS.items():
+        if not importlib.util.find_spec(peer.module) or (peer.needs_gpu and DEVICE == "cpu"):
+            continue
+        for way in peer.cold if cold else peer.cached:
+            try:
+                seconds, theirs = in_new_process(_measure, name, way, bench, cold)
+            except Exception as error:
+                row(name, "failed", f"{way} {error!r:.200}")
+                continue
+            if theirs != sums:
+                raise SystemExit(f"{name} and shardfs loaded different tensors")
+            found[name] = max(found.get(name, 0), bench.size / seconds)
+    return found

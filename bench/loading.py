@@ -1,0 +1,174 @@
+"""Loads from the page cache. Each is timed until a client has the tensors."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import data
+import peers
+import shardfs
+import torch
+from daemon import Mount, mounted
+from report import Bench, rate_row, row, time_row, timed
+
+_READER = """
+import select, sys, time
+times = []
+print(flush=True)
+while not select.select([0], [], [], 0.0005)[0]:
+    start = time.perf_counter()
+    with open(sys.argv[1], "rb", buffering=0) as file:
+        file.read()
+    times.append((start, time.perf_counter() - start))
+for start, seconds in times:
+    print(start, seconds)
+"""
+
+
+class PinnedCopy:
+    """The limit: a copy from pinned memory to the GPU, or within host memory."""
+
+    size = 4 << 30
+
+    def __init__(self) -> None:
+        source = torch.randint(0, 1 << 62, (1 << 27,)).view(torch.uint8)
+        self.source = source if peers.DEVICE == "cpu" else source.pin_memory()
+        self.target = self.source.to(peers.DEVICE, copy=True)
+
+    def seconds(self) -> float:
+        start = time.perf_counter()
+        for _ in range(self.size // len(self.source)):
+            self.target.copy_(self.source, non_blocking=True)
+        peers.synchronize()
+        return time.perf_counter() - start
+
+
+def load(bench: Bench, mount: Mount) -> None:
+    """A cached load, beside the rate of a pinned copy."""
+    copy = PinnedCopy()
+    first = mount.load(bench.checkpoint)
+    later, copying = bench.medians(lambda: mount.load(bench.checkpoint), copy.seconds)
+    bench.rates |= {"pinned copy": copy.size / copying, "shardfs": bench.size / later}
+    time_row("mounting", mount.seconds_to_mount)
+    rate_row("pinned copy", copy.size / copying)
+    rate_row("shardfs", bench.size / later, copy.size / copying, "the pinned copy")
+    rate_row("the first load after mounting", bench.size / first, bench.size / later, "later ones")
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return f"SHA256 ({path}) = {digest.hexdigest()}"
+
+
+def kinds(bench: Bench, mount: Mount) -> None:
+    """Other kinds of cached load, beside the plain one."""
+    experts = data.write_checkpoint(
+        bench.folder / "experts", data.expert_shapes(bench.gigabytes, 20_000)
+    )
+    data.flush(experts)
+    with ThreadPoolExecutor() as pool:
+        sums = list(pool.map(_sha256, bench.files))
+    unseen = mount.load(*sums)
+    plain, split, seen, small = bench.medians(
+        lambda: mount.load(bench.checkpoint),
+        lambda: mount.load(bench.checkpoint, "tp=4", "dtype=f16"),
+        lambda: mount.load(*sums),
+        lambda: mount.load(experts[0].parent),
+    )
+    rate = bench.size / plain
+    rate_row("plain", rate)
+    rate_row("tp=4 and cast to F16", bench.size / split, rate, "plain")
+    rate_row("a SHA-256 seen before", bench.size / seen, rate, "plain")
+    rate_row("a SHA-256 not seen before", bench.size / unseen, rate, "plain")
+    rate_row("20,000 tensors", sum(f.stat().st_size for f in experts) / small, rate, "plain")
+    shutil.rmtree(experts[0].parent)
+
+
+def _four_at_once(bench: Bench, mount: Mount, spreads: list[float]) -> float:
+    time.sleep(0.2)
+    with ThreadPoolExecutor(4) as pool:
+        spans = list(pool.map(lambda i: mount.span(bench.checkpoint, name=f"job{i}"), range(4)))
+    times = [end - start for start, end in spans]
+    spreads.append(min(times) / max(times))
+    return max(end for _, end in spans) - min(start for start, _ in spans)
+
+
+def _cpu_seconds(mount: Mount) -> float:
+    return sum(
+        int(path.read_text().split()[0]) / 1e9
+        for pid in mount.processes()
+        for path in Path(f"/proc/{pid}/task").glob("*/schedstat")
+    )
+
+
+def sharing(bench: Bench, mount: Mount) -> None:
+    """Four loads at once, an attribute read during a load, and an idle mount."""
+    spreads: list[float] = []
+    one, four = bench.medians(
+        lambda: mount.load(bench.checkpoint), lambda: _four_at_once(bench, mount, spreads)
+    )
+    rate_row("four jobs at once, in all", 4 * bench.size / four, bench.size / one, "one job")
+    row("the fastest one's time over the slowest's", f"{statistics.median(spreads):.2f}")
+
+    command = [sys.executable, "-c", _READER, str(mount.adapter / "resident")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
+        assert reader.stdout
+        reader.stdout.readline()
+        spans = [mount.span(bench.checkpoint) for _ in range(2 * bench.repeats)]
+        reads = [tuple(map(float, line.split())) for line in reader.communicate()[0].splitlines()]
+    during = sorted(seconds for at, seconds in reads if any(a < at < b for a, b in spans))
+    time_row(f"an attribute, median of {len(during)} reads", statistics.median(during))
+    time_row("an attribute, 99th percentile", during[len(during) * 99 // 100])
+
+    time.sleep(1)
+    before = _cpu_seconds(mount)
+    time.sleep(3)
+    row("an idle mount", f"{(_cpu_seconds(mount) - before) / 3:.3%}", "of one CPU")
+
+
+def others(bench: Bench, mount: Mount) -> None:
+    """The installed loaders, cached. None of them hashes."""
+    data.cache(bench.files)
+    ours = bench.size / bench.median(lambda: mount.load(bench.checkpoint))
+    rate_row("shardfs", ours)
+    with mount.job(bench.checkpoint) as (job, _):
+        sums = peers.fingerprint(shardfs.attach(job))
+        attaching = bench.median(lambda: peers.in_new_process(peers.attach_seconds, job))
+    rates = peers.rates(bench, sums, cold=False)
+    for name, rate in rates.items():
+        rate_row(name, rate, ours, "shardfs")
+    bench.rates |= rates | {"shardfs": ours}
+    if "safetensors" in rates:
+        plain = bench.size / rates["safetensors"]
+        row(
+            "a new process attaches",
+            f"{attaching * 1e3:.2f} ms",
+            f"{plain / attaching:.0f}x safetensors",
+        )
+
+
+def host(bench: Bench, _: Mount) -> None:
+    """A cached load into host memory, beside b3sum and then a copy to tmpfs. Ratios are of time."""
+
+    def by_hand() -> float:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as target:
+            return timed(
+                f"cd {bench.checkpoint} && b3sum *.safetensors && cp *.safetensors {target}"
+            )
+
+    with mounted(bench.folder / "host", "--host-adapters", "1") as mount:
+        ours, theirs = bench.medians(lambda: mount.load(bench.checkpoint), by_hand, most=3)
+    time_row(f"b3sum and cp, {len(os.sched_getaffinity(0))} CPUs", theirs)
+    time_row("shardfs", ours, theirs, "that")

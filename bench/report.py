@@ -1,0 +1,54 @@
+"""What the cases share: the checkpoint, medians, and the rows that they print."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Bench:
+    folder: Path
+    files: list[Path]
+    gigabytes: float
+    repeats: int
+    rates: dict[str, float] = field(default_factory=dict)  # of the cached load, for the plot
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.files[0].parent
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    def median(self, measure: Callable[[], float]) -> float:
+        return self.medians(measure)[0]
+
+    def medians(self, *measures: Callable[[], float], most: int | None = None) -> list[float]:
+        """They take turns, so that a machine's drift does not favour one."""
+        count = min(self.repeats, most or self.repeats)
+        rounds = [[measure() for measure in measures] for _ in range(count)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def row(label: str, value: str, ratio: str = "") -> None:
+    print(f"  {label:<44}{value:>14}   {ratio}", flush=True)
+
+
+def rate_row(label: str, rate: float, reference: float = 0, of: str = "") -> None:
+    row(label, f"{rate / 1e9:.2f} GB/s", f"{rate / reference:.2f} of {of}" if of else "")
+
+
+def time_row(label: str, seconds: float, reference: float = 0, of: str = "") -> None:
+    row(label, f"{seconds * 1e3:.2f} ms", f"{seconds / reference:.3g} of {of}" if of else "")
+
+
+def timed(command: str) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, shell=True, check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
