@@ -1,4 +1,4 @@
-"""op=compute and lora=, beside PyTorch. Kernel time runs from the first launch to the last's end."""
+"""op=compute and lora=, beside PyTorch. Kernel time runs from first launch to last end."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _average(bench: Bench, mount: Mount) -> None:
 
 
 def _product(bench: Bench, mount: Mount) -> None:
-    side = 16384 if mount.on_gpu else 2048
+    side = 16384 if mount.on_gpu else 256
     print(f"  a BF16 product of two matrices of side {side}")
     path = bench.folder / "matrices.safetensors"
     save_file({k: torch.randn(side, side, device=peers.DEVICE).bfloat16() for k in "ab"}, path)

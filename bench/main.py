@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -39,6 +40,7 @@ def main() -> None:
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"no such case: {', '.join(unknown)}")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it unmounts
     with tempfile.TemporaryDirectory(dir=arguments.dir, prefix="shardfs-bench-") as name:
         folder = Path(name)
         files = data.write_checkpoint(folder / "llama", data.llama_shapes(arguments.gigabytes))

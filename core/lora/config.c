@@ -5,6 +5,8 @@
 #include "core/base/json.h"
 #include "core/base/text.h"
 
+enum { MAX_EXPANDED_PATTERN = 16384 }; /* bytes */
+
 static bool is_among(const char *word, const char *const *list)
 {
     while (*list && strcasecmp(word, *list) != 0)
@@ -75,6 +77,27 @@ static bool translate(const char *pattern, struct buffer *out)
     return true;
 }
 
+/* regcomp() copies what is repeated, and what follows an anchor, so nesting these takes exponential
+ * time and memory. This errs on the side of too large. */
+static bool is_small(const char *posix)
+{
+    double size = (double)strlen(posix), copies = 1;
+    for (const char *at = posix; *at; at++) {
+        bool of_many = at > posix && strchr(")*+?}", at[-1]);
+        double times = *at == '+' || (of_many && strchr("*?", *at)) || strchr("^$", *at) ? 2 : 1;
+        if (*at == '{') {
+            char *rest;
+            times += (double)strtoul(at + 1, &rest, 10);
+            times += *rest == ',' ? (double)strtoul(rest + 1, NULL, 10) : 0;
+        }
+        if (of_many || strchr("^$", *at))
+            copies *= times;
+        else
+            size += times - 1;
+    }
+    return size * copies <= MAX_EXPANDED_PATTERN;
+}
+
 static int add_override(struct setting *setting, const char *pattern, double value)
 {
     struct override *override =
@@ -86,7 +109,8 @@ static int add_override(struct setting *setting, const char *pattern, double val
     buffer_puts(&posix, "^(.*\\.)?(");
     bool known = translate(pattern, &posix);
     buffer_puts(&posix, ")$");
-    if (!known || regcomp(compiled, posix.data, REG_EXTENDED | REG_NOSUB) != 0)
+    if (!known || !is_small(posix.data) ||
+        regcomp(compiled, posix.data, REG_EXTENDED | REG_NOSUB) != 0)
         return -EINVAL;
     override->compiled = TAKE(compiled);
     return 0;
