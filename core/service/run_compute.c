@@ -89,7 +89,8 @@ static void compute_rank(struct run *run, unsigned rank)
     struct compute_request request = {rank, MEMORY_OPERANDS + (uint32_t)run->operands.count};
     int fds[1 + COUNT(request.memories)] = {run->script.fd};
     size_t count = 1;
-    const struct residence *own = run->result->ranks[rank].residence;
+    struct residence *own = run->result->ranks[rank].residence;
+    struct adapter *adapter = own->adapter;
     for (size_t i = 0; i < request.memory_count; i++) {
         const struct residence *residence =
             i == MEMORY_RANK ? own
@@ -101,8 +102,7 @@ static void compute_rank(struct run *run, unsigned rank)
         request.memories[i] = (struct memory_request){residence->id, residence->size};
         fds[count++] = residence->fd;
     }
-    worker_ask(own->adapter,
-               (struct letter){WORKER_COMPUTE, 0, &request, sizeof(request), fds, count},
+    worker_ask(adapter, (struct letter){WORKER_COMPUTE, 0, &request, sizeof(request), fds, count},
                on_computed, run, rank);
 }
 

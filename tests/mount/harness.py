@@ -212,7 +212,8 @@ class Mount:
             with contextlib.suppress(OSError):
                 if f"--role={role}".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
                     found.append(pid)
-        return found
+        # A helper looks like the server that is starting it, and comes after it.
+        return found[:1] if role == "server" else found
 
     def adapter(self, name):
         return Item(self / "gpus" / name)

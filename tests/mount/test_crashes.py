@@ -208,6 +208,35 @@ def test_a_read_outlasts_its_worker(start, model):
     assert cat.communicate(timeout=30)[0] == ck.read(model)["w"][2]
 
 
+def test_a_sticky_device_error_spares_what_is_resident(start, gpus, model):
+    mount = start(env=gpus.env)
+    done = mount.run(model).done()
+    gpus.set("fail", "cuStreamSynchronize 1")
+    assert "retire failed" in mount.run(model).failure()
+    mount.kill_server()
+    assert (mount.adapter("cuda0").state, done.state) == ("ineligible", "done")
+    gpus.set("fail")
+    until(lambda: mount.adapter("cuda0").state == "ready")
+    done.ctl("verify")
+    assert done.tensors() == ck.read(model)
+
+
+def test_a_request_that_no_server_survives_fails(start, gpus, model):
+    mount = start(env=gpus.env)
+    gpus.set("hold", 1)  # so that the calibration never ends
+    with open(mount.route("r") / "ctl", "w") as ctl:
+        env = {**os.environ, "LC_ALL": "C"}
+        writer = subprocess.Popen(
+            ["echo", "calibrate"], stdout=ctl, stderr=subprocess.PIPE, env=env
+        )
+    for _ in range(6):
+        until(lambda: is_waiting(writer.pid))
+        mount.kill_server()
+    assert b"Input/output error" in writer.communicate(timeout=30)[1]
+    gpus.set("hold")
+    assert mount.route("r", "").state == "valid"
+
+
 def test_commands_go_on_from_the_one_that_was_waiting(start, gpus, model):
     mount = start(env=gpus.env)
     gpus.set("hold", 1)

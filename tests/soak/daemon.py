@@ -55,7 +55,8 @@ class Daemon:
             with contextlib.suppress(OSError):
                 if f"--role={role}".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
                     found.append(pid)
-        return found
+        # A helper looks like the server that is starting it, and comes after it.
+        return found[:1] if role == "server" else found
 
     def holdings(self) -> dict[str, Holdings]:
         """By role, once the mount has no jobs and has come to rest."""
