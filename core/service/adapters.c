@@ -33,6 +33,7 @@ static void describe_adapter(struct record *record, struct fields *fields)
     KEEP(fields, adapter->position);
     KEEP(fields, adapter->is_in_default);
     KEEP(fields, adapter->timing);
+    KEEP(fields, adapter->readings); /* they decide which files it has */
 }
 
 static void describe_census(struct record *record, struct fields *fields)

@@ -67,8 +67,10 @@ static void on_message(void *owner, struct message *message)
         const struct readings *all = message->data;
         for (size_t i = 0; i < message->header.size / sizeof(*all); i++) {
             struct adapter *adapter = watched_adapter(all[i].uuid);
-            if (adapter)
+            if (adapter) {
                 adapter->readings = all[i];
+                record_touch(&adapter->item.record);
+            }
         }
         asking = false;
         sampled_at = now_ns();
@@ -92,12 +94,14 @@ void gauges_reconcile(void)
             buffer_printf(&wanted, "%s,", adapter->exposure.identity.physical);
     if (equal(buffer_text(&wanted), buffer_text(&watched)))
         return;
-    stop();
+    if (monitor) /* else any readings are the last server's, and serve until there are new ones */
+        stop();
     struct error error;
     if (!wanted.size)
         return;
     if (child_start(&monitor, "monitor", NULL, on_message, NULL, &error) < 0) {
         log_line("%s", error.text);
+        stop();
         timer_start(&pause_timer, RESTART_PAUSE);
         return;
     }

@@ -299,13 +299,14 @@ def test_offline_takes_memory_from_the_open_files_of_a_removed_job(start, gpus, 
     job = mount.run(model).done()
 
     def handles():
-        return [file for file in open_files(mount.processes("server")[0]) if "fake-gpu" in file]
+        holders = mount.process.pid, *mount.processes("server")
+        return [file for pid in holders for file in open_files(pid) if "fake-gpu" in file]
 
     with open(job / "ranks/0/tensors/w", "rb") as file:
         job.path.rmdir()
         assert handles()
         mount.adapter("cuda0").ctl("offline")
-        assert not handles()
+        assert until(lambda: not handles())
         with pytest.raises(OSError):
             file.read(1)
 
