@@ -20,7 +20,10 @@ pages = {
     'mount GPUs as files, and keep model checkpoints resident',
     'mount.md:The command', 'install.md:The service', 'install.md:Without systemd',
   ],
-  'shardfs.5': ['the files of a shardfs mount', 'mount.md:!The command', 'routes.md'],
+  'shardfs.5': [
+    'the files of a shardfs mount',
+    'mount.md:!The command', 'routes.md', 'security.md',
+  ],
   'shardfs-manifest.5': ['what a shardfs job does', 'manifests.md', 'meshes.md'],
   'libshardfs.3': ['attach to tensors that shardfs keeps resident', 'library.md'],
 }
