@@ -166,6 +166,12 @@ def test_tied_weights_that_are_stored_twice_and_differ(host, tmp_path):
     check(host.run(folder).done(), folder)
 
 
+def test_the_result_of_a_compute_job(host, tmp_path):
+    folder = generated(tmp_path)
+    base = host.run(folder).done().path.name
+    check(host.run("op=compute", f"let * = 0.5 * {{{base}:*}} + 0.5 * {{{base}:*}}").done(), folder)
+
+
 def test_replicas_settings_and_the_lease(host, tmp_path):
     folder = generated(tmp_path)
     transformers.GenerationConfig(repetition_penalty=1.5).save_pretrained(folder)
