@@ -115,8 +115,12 @@ bool mount_stands(const struct mount *mount)
 
 void mount_remove(struct mount *mount)
 {
-    /* Once it has gone, the path may already hold somebody's new mount. */
-    if (mount_stands(mount))
-        fuse_session_unmount(mount->session);
+    /* Once it has gone, the path may already hold somebody's new mount. libfuse frees a session
+     * whole only by unmounting, so then it stays, and just its connection ends. */
+    if (!mount_stands(mount)) {
+        close(fuse_session_fd(mount->session));
+        return;
+    }
+    fuse_session_unmount(mount->session);
     fuse_session_destroy(mount->session);
 }
