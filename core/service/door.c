@@ -3,8 +3,7 @@
 #include <inttypes.h>
 #include <sys/socket.h>
 
-#include "client/protocol.h"
-#include "core/base/text.h"
+#include "core/service/handout.h"
 #include "core/service/permission.h"
 #include "core/service/run.h"
 #include "core/service/settings.h"
@@ -89,43 +88,6 @@ static bool may_attach(const struct lease *lease, const struct job *job)
            item_permits(&job->item, door_mode(job), &peer, W_OK);
 }
 
-static int make_table(const struct plan *plan, const struct plan_rank *rank)
-{
-    AUTO_BUFFER table = {0};
-    AUTO_BUFFER extents = {0};
-    AUTO_BUFFER names = {0};
-    for (uint32_t i = 0; i < rank->tensor_count; i++) {
-        const struct plan_tensor *tensor = &plan->tensors.at[rank->first_tensor + i];
-        struct attach_tensor row = {tensor->offset,      tensor->bytes,
-                                    names.size,          extents.size / sizeof(int64_t),
-                                    tensor->name_length, tensor->dims};
-        SET_TEXT(row.dtype, "%s", dtype_name(tensor->dtype));
-        buffer_add(&table, &row, sizeof(row));
-        buffer_add(&extents, plan_shape(plan, tensor), tensor->dims * sizeof(int64_t));
-        buffer_add(&names, plan_text(plan, tensor->name), tensor->name_length + 1);
-    }
-    buffer_add(&table, extents.data, extents.size);
-    buffer_add(&table, names.data, names.size);
-    buffer_add(&table, "", 1); /* an empty file could not be mapped */
-    return sealed_file("shardfs-table", table.data, table.size);
-}
-
-static void describe_rank(const struct result *result, size_t number, struct attach_reply *reply)
-{
-    const struct plan_rank *rank = &result->plan.ranks.at[number];
-    const struct residence *residence = result->ranks[number].residence;
-    reply->size = residence->size;
-    reply->tensor_count = rank->tensor_count;
-    for (uint32_t i = 0; i < rank->tensor_count; i++)
-        reply->extent_count += result->plan.tensors.at[rank->first_tensor + i].dims;
-    reply->kind = adapter_is_host(residence->adapter) ? ATTACH_HOST : ATTACH_CUDA;
-    const char *digits = residence->adapter->exposure.identity.physical + strlen("GPU");
-    for (size_t i = 0; reply->kind == ATTACH_CUDA && i < sizeof(reply->uuid); i++, digits += 2) {
-        digits += *digits == '-';
-        parse_hex(digits, &reply->uuid[i], 1);
-    }
-}
-
 static int grant(struct lease *lease, struct attach_reply *reply, int fds[2], struct error *error)
 {
     const struct attach_request *request = &lease->request;
@@ -157,16 +119,8 @@ static int grant(struct lease *lease, struct attach_reply *reply, int fds[2], st
         return FAIL(error, ERANGE, "job %s has no rank %u here; ranks/ lists its %zu",
                     job->item.name, request->rank, result->plan.ranks.count);
 
-    struct resident_rank *resident = &result->ranks[number];
-    if (resident->table_fd < 0)
-        resident->table_fd = make_table(&result->plan, &result->plan.ranks.at[number]);
-    if (resident->table_fd < 0)
-        return FAIL(error, -resident->table_fd, "cannot make the tensor table: %s",
-                    strerror(-resident->table_fd));
-    describe_rank(result, number, reply);
-    fds[0] = resident->table_fd;
-    fds[1] = resident->residence->fd;
-    lease->residence = resident->residence;
+    TRY(handout_prepare(result, number, reply, fds, error));
+    lease->residence = result->ranks[number].residence;
     lease->residence->references++;
     return 0;
 }
