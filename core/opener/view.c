@@ -1,7 +1,7 @@
 #include "core/opener/view.h"
 
 #include <fcntl.h>
-#include <glob.h>
+#include <fnmatch.h>
 #include <linux/openat2.h>
 #include <sys/syscall.h>
 
@@ -133,78 +133,77 @@ int view_list(const struct view *view, const char *path, struct names *names)
     return result;
 }
 
-/* glob(3) passes no context to its callbacks. */
-static _Thread_local struct globbing {
-    const struct view *view;
-    size_t entries;
-    int failure;
-} globbing;
-
-/* As in a shell, what is absent or closed to the caller is no match. Any other failure could hide
- * one, and ends the search. */
-static void glob_met(int result)
+/* Replaces each of `paths` by those of its entries that match `part`. As in a shell, what is absent
+ * or closed to the caller is no match. Any other failure could hide one, and ends the search. */
+static int descend(const struct view *view, const char *part, size_t *searched, struct names *paths)
 {
-    if (result < 0 && !globbing.failure && !view_is_absent(result))
-        globbing.failure = result;
-    errno = -result;
+    AUTO_NAMES parents = *paths;
+    *paths = (struct names){0};
+    EACH (parent, parents.list) {
+        AUTO_NAMES names = {0};
+        int result = view_list(view, **parent ? *parent : ".", &names);
+        if (result < 0 && !view_is_absent(result))
+            return result;
+        *searched += names.list.count;
+        if (*searched > MAX_GLOB_ENTRIES)
+            return -E2BIG;
+        EACH (name, names.list)
+            if (fnmatch(part, *name, FNM_PERIOD) == 0)
+                PUSH(paths->list, format("%s%s", *parent, *name));
+    }
+    return 0;
 }
 
-static void *glob_open(const char *path)
+static void append_to_each(struct names *paths, const char *text)
 {
-    DIR *directory = NULL;
-    glob_met(globbing.failure ? globbing.failure
-                              : view_open_directory(globbing.view, path, &directory));
-    return directory;
+    EACH (path, paths->list) {
+        AUTO_FREE char *start = *path;
+        *path = format("%s%s", start, text);
+    }
 }
 
-static struct dirent *glob_read(void *directory)
+static int keep_present(const struct view *view, struct names *paths)
 {
-    errno = ++globbing.entries > MAX_GLOB_ENTRIES ? E2BIG : 0;
-    struct dirent *entry = errno ? NULL : readdir(directory);
-    if (!entry)
-        glob_met(-errno);
-    return entry;
+    AUTO_NAMES all = *paths;
+    *paths = (struct names){0};
+    EACH (path, all.list) {
+        AUTO_CLOSE int fd = view_open(view, *path, O_PATH | O_NOFOLLOW);
+        if (fd >= 0)
+            PUSH(paths->list, TAKE(*path));
+        else if (!view_is_absent(fd))
+            return fd;
+    }
+    return 0;
 }
 
-static void glob_close(void *directory)
+/* Takes the pattern's next parts, as far as one with a wildcard, without their escapes. */
+static void take_literal(const char **pattern, struct buffer *out)
 {
-    closedir(directory);
+    size_t settled = 0;
+    const char *at = *pattern;
+    for (; *at && !strchr("*?[", *at); at++) {
+        at += *at == '\\' && at[1];
+        buffer_add(out, at, 1);
+        if (*at == '/' || !at[1]) {
+            settled = out->size;
+            *pattern = at + 1;
+        }
+    }
+    buffer_cut(out, settled);
 }
 
-static int glob_stat_with(const char *path, int flags, struct stat *status)
-{
-    AUTO_CLOSE int fd =
-        globbing.failure ? globbing.failure : view_open(globbing.view, path, O_PATH | flags);
-    if (fd >= 0)
-        return fstat(fd, status);
-    glob_met(fd);
-    return -1;
-}
-
-static int glob_stat(const char *path, struct stat *status)
-{
-    return glob_stat_with(path, 0, status);
-}
-
-static int glob_lstat(const char *path, struct stat *status)
-{
-    return glob_stat_with(path, O_NOFOLLOW, status);
-}
-
+/* glibc's glob() frees a path twice when it runs out of memory. */
 int view_glob(const struct view *view, const char *pattern, struct names *paths)
 {
-    glob_t found = {.gl_opendir = glob_open,
-                    .gl_readdir = glob_read,
-                    .gl_closedir = glob_close,
-                    .gl_stat = glob_stat,
-                    .gl_lstat = glob_lstat};
-    globbing = (struct globbing){view};
-    int result = glob(pattern, GLOB_ALTDIRFUNC | GLOB_NOSORT, NULL, &found);
-    if (result == GLOB_NOSPACE)
-        out_of_memory();
-    for (size_t i = 0; result == 0 && i < found.gl_pathc; i++)
-        PUSH(paths->list, format("%s", found.gl_pathv[i]));
-    globfree(&found);
+    PUSH(paths->list, duplicate("", 0));
+    for (size_t searched = 0; *pattern;) {
+        AUTO_BUFFER literal = {0};
+        take_literal(&pattern, &literal);
+        append_to_each(paths, buffer_text(&literal));
+        AUTO_FREE char *part = duplicate(pattern, strcspn(pattern, "/"));
+        pattern += strlen(part);
+        TRY(*part ? descend(view, part, &searched, paths) : keep_present(view, paths));
+    }
     SORT(paths->list, compare_strings);
-    return globbing.failure;
+    return 0;
 }

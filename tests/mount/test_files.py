@@ -215,3 +215,19 @@ def test_tensor_names_and_metadata_stay_text(host, tmp_path):
     good.write_bytes(ck.with_header({"__metadata__": metadata}))
     rank = (host.run(good).done() / "ranks/0/model.safetensors").read_bytes()
     assert json.loads(rank[8:]) == {"__metadata__": metadata}
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["*/f", "*/*", "a*/", "?/../[ab]/f", "*/.*n", r"s\*/*", r"*/\f", "[!a]//f", "*/*/f", "./b/*"],
+)
+def test_a_glob_matches_what_a_shell_does(host, tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a/f", "a/.hidden", "a-b/f", "a/d/f", "b/f", "b/g", "s*/f", "st/g", ".c/f", "ab"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(name)
+    Path("l").symlink_to("b")
+    script = f'LC_ALL=C; for p in {pattern}; do find "$p" -xtype f | LC_ALL=C sort; done'
+    wanted = subprocess.check_output(["bash", "-c", script], text=True)
+    shards = host.run("op=digest", pattern).done().result["shards"]
+    assert [os.path.normpath(s["path"]) for s in shards] == [*map(os.path.normpath, wanted.split())]
