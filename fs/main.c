@@ -5,6 +5,7 @@
 #include "core/base/json.h"
 #include "core/base/text.h"
 #include "core/census/probe.h"
+#include "core/hash/sha256.h"
 #include "core/opener/opener.h"
 #include "core/service/door.h"
 #include "core/worker/protocol.h"
@@ -24,6 +25,7 @@ int main(int argc, char **argv)
 {
     signal(SIGPIPE, SIG_IGN);
     json_setup();
+    openssl_setup();
     raise_descriptor_limit();
     for (size_t i = 0; argc == 2 && starts_with(argv[1], ROLE_OPTION) && i < COUNT(roles); i++)
         if (equal(argv[1] + strlen(ROLE_OPTION), roles[i].name)) {

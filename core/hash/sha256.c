@@ -5,6 +5,24 @@
 
 #include "core/base/error.h"
 
+/* OpenSSL can crash after an allocation has failed. */
+static void *resize(void *old, size_t size, const char *file, int line)
+{
+    (void)file;
+    (void)line;
+    return reallocate(old, size, 1);
+}
+
+static void *obtain(size_t size, const char *file, int line)
+{
+    return resize(NULL, size, file, line);
+}
+
+void openssl_setup(void)
+{
+    CRYPTO_set_mem_functions(obtain, resize, NULL);
+}
+
 static void require(bool succeeded)
 {
     if (!succeeded) {

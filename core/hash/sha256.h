@@ -9,6 +9,9 @@ struct secret {
 
 struct sha256;
 
+/* Makes OpenSSL exit when out of memory. Call once, before any other use of it. */
+void openssl_setup(void);
+
 struct sha256 *sha256_begin(void);
 void sha256_add(struct sha256 *stream, const void *data, size_t size);
 struct digest sha256_end(struct sha256 *stream); /* frees it */
