@@ -13,19 +13,31 @@ void catalog_free(struct catalog *catalog)
     *catalog = (struct catalog){0};
 }
 
+static uint64_t seed[2];
+
 /* Seeded anew in every process, so that no file can be made whose names all collide. */
+__attribute__((constructor)) static void choose_seed(void)
+{
+    memcpy(seed, (const void *)getauxval(AT_RANDOM), sizeof(seed));
+    seed[1] |= UINT64_C(0x8000000000000001);
+}
+
+static uint64_t mix(uint64_t hash, uint64_t word)
+{
+    uint128 product = (uint128)(hash ^ word) * seed[1];
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
 static uint64_t hash_name(const char *name, size_t length)
 {
-    uint64_t seed[2];
-    memcpy(seed, (const void *)getauxval(AT_RANDOM), sizeof(seed));
-    uint64_t hash = seed[0] + length;
-    for (size_t at = 0; at < length; at += 8) {
-        uint64_t word = 0;
-        memcpy(&word, name + at, MIN(8, length - at));
-        uint128 product = (uint128)(hash ^ word) * (seed[1] | UINT64_C(0x8000000000000001));
-        hash = (uint64_t)product ^ (uint64_t)(product >> 64);
+    uint64_t hash = seed[0] + length, word, tail = 0;
+    for (; length >= sizeof(word); name += sizeof(word), length -= sizeof(word)) {
+        memcpy(&word, name, sizeof(word));
+        hash = mix(hash, word);
     }
-    return hash;
+    while (length)
+        tail = tail << 8 | (uint8_t)name[--length];
+    return mix(hash, tail);
 }
 
 /* The slot that holds the name's tensor number plus one, or the empty slot where it belongs. */
