@@ -56,9 +56,20 @@ __attribute__((constructor)) static void start(int argc, char **argv)
         deny_io_uring();
 }
 
+/* A sanitizer calls this for each new thread, and cannot survive its failure. */
+static _Thread_local bool spared __attribute__((tls_model("initial-exec")));
+
+int pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes)
+{
+    spared = true;
+    int result = NEXT(pthread_getattr_np)(thread, attributes);
+    spared = false;
+    return result;
+}
+
 static bool fails(enum fault_kind kind, const char *function)
 {
-    if (!fault_is_due(faults, role, kind, function))
+    if (spared || !fault_is_due(faults, role, kind, function))
         return false;
     errno = kind == FAULT_ALLOCATION ? ENOMEM : EIO;
     return true;

@@ -3,7 +3,10 @@ foreach name, source : {'cuda': 'cuda.c', 'nvidia-ml': 'nvml.c'}
 endforeach
 
 # These run before a sanitizer's runtime has started, so they are never instrumented.
-shared_library('leaks', 'leaks.c', override_options: ['b_sanitize=none'])
+shared_library(
+  'leaks', 'leaks.c',
+  include_directories: top, dependencies: system, override_options: ['b_sanitize=none'],
+)
 shared_library(
   'faults', 'faults.c',
   include_directories: top,

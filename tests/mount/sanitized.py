@@ -44,6 +44,11 @@ if "ASAN_OPTIONS" in os.environ:
     Mount.__init__, Mount.stop = start_with_leak_checks, stop_after_leak_checks
 
 
+def pytest_runtest_setup(item):
+    if item.name == "test_allocations_of_the_service[server]":
+        pytest.skip("starting hundreds of servers under a sanitizer takes too long")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown():
     try:
