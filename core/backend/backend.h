@@ -17,7 +17,10 @@ struct memory {
     uint64_t address; /* for copies; 0 while it is not mapped */
     uint64_t handle;
     int fd;
+    uint64_t filled; /* so many bytes at its start are sure to be written before anyone sees them */
 };
+
+#define PART_BYTES (64 * MIB)
 
 /* The host side of a queue. Its owner allocates it, page-aligned; the backend may pin it. */
 struct staging {
@@ -50,8 +53,8 @@ struct backend {
     int (*synchronize)(struct runtime *runtime, struct error *error);
     uint64_t (*free_bytes)(struct runtime *runtime);
 
-    /* The caller sets `runtime` and `size`, and for import() `fd`. New memory reads as zeros.
-     * release() undoes either, whether or not it succeeded. */
+    /* The caller sets `runtime` and `size`, and for import() `fd`. New memory reads as zeros after
+     * `filled`. release() undoes either, whether or not it succeeded. */
     int (*allocate)(struct memory *memory, struct error *error);
     int (*import)(struct memory *memory, struct error *error);
     void (*release)(struct memory *memory);
@@ -74,9 +77,10 @@ struct backend {
      * at once if batch_is_done(). */
     int (*submit)(struct queue *queue, unsigned slot, size_t bytes, struct error *error);
     int (*wait)(struct queue *queue, unsigned slot, struct error *error);
-    /* The BLAKE3 of the memory's first `bytes`, computed where they are. NULL on the host. */
-    int (*hash)(struct queue *queue, const struct memory *memory, uint64_t bytes,
-                struct digest *digest, struct error *error);
+    /* Of the BLAKE3 of the memory's first `bytes`, `count` parts of PART_BYTES from the `first` on,
+     * computed where they are. NULL on the host. */
+    int (*hash)(struct queue *queue, const struct memory *memory, uint64_t bytes, uint64_t first,
+                uint64_t count, struct digest *parts, struct error *error);
 };
 
 extern const struct backend host_backend, cuda_backend;

@@ -8,6 +8,8 @@
 #include "core/census/cuda_discovery.h"
 #include "core/launch/arithmetic.h"
 
+enum { PULL_BLOCKS = 2 }; /* the lanes together keep the bus full */
+
 struct cuda_queue {
     struct queue base;
     cu_stream stream;
@@ -56,10 +58,19 @@ static int start(struct cuda_runtime *cuda, const struct exposure *wanted, struc
     TRY(select_device(cuda, wanted, error));
     STEP("create_client", cuDevicePrimaryCtxRetain, &cuda->context, cuda->device);
     STEP("make_current", cuCtxSetCurrent, cuda->context);
-    STEP("load_kernels", cuModuleLoadData, &cuda->module, cuda_kernels);
+    cu_result loaded = cuda->driver.cuModuleLoadData(&cuda->module, cuda_kernels);
+    if (loaded) {
+        AUTO_FREE char *cause = format("%s; the driver may be too old for this build's kernels, so "
+                                       "update it, or build with an older CUDA toolkit",
+                                       cuda_cause(&cuda->driver, loaded));
+        return cuda_fault_report(
+            &(struct cuda_fault){CUDA_INITIALIZATION, "load_kernels", wanted->ordinal, cause},
+            error);
+    }
     STEP("load_kernels", cuModuleGetFunction, &cuda->run_batch, cuda->module, "run_batch");
     STEP("load_kernels", cuModuleGetFunction, &cuda->hash_memory, cuda->module, "hash_memory");
     STEP("load_kernels", cuModuleGetFunction, &cuda->copy_rows, cuda->module, "copy_rows");
+    STEP("load_kernels", cuModuleGetFunction, &cuda->pull, cuda->module, "pull");
     STEP("create_stream", cuStreamCreate, &cuda->work, CU_STREAM_INDEPENDENT);
     return 0;
 }
@@ -140,7 +151,9 @@ static int cuda_allocate(struct memory *memory, struct error *error)
     CU(cuMemCreate, &handle, memory->size, &kind, 0);
     memory->handle = handle;
     TRY(map(memory, error));
-    CU(cuMemsetD8Async, memory->address, 0, memory->size, NULL);
+    if (memory->filled < memory->size)
+        CU(cuMemsetD8Async, memory->address + memory->filled, 0, memory->size - memory->filled,
+           NULL);
     CU(cuMemExportToShareableHandle, &memory->fd, handle, CU_HANDLE_FD, 0);
     CU(cuStreamSynchronize, NULL);
     return 0;
@@ -257,8 +270,11 @@ static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, struct e
     cu_address described = queue->pinned + (cu_address)((char *)batch - (char *)base->staging);
     unsigned blocks = batch->tile_count + batch->copy_count;
     batch->done = 0;
+    cu_address from = queue->pinned + (cu_address)slot * SLOT_BYTES;
+    unsigned words = (unsigned)divide_up(bytes, 16);
     if (bytes)
-        CU(cuMemcpyHtoDAsync_v2, queue->staged, base->staging->slots[slot], bytes, queue->stream);
+        CU(cuLaunchKernel, cuda->pull, PULL_BLOCKS, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
+           (void *[]){&queue->staged, &from, &words}, NULL);
     CU(cuLaunchKernel, cuda->run_batch, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
        (void *[]){&queue->staged, &described, &batch->tile_count}, NULL);
 
@@ -279,23 +295,23 @@ static int cuda_wait(struct queue *base, unsigned slot, struct error *error)
 }
 
 static int cuda_hash(struct queue *base, const struct memory *memory, uint64_t bytes,
-                     struct digest *digest, struct error *error)
+                     uint64_t first, uint64_t count, struct digest *parts, struct error *error)
 {
     struct cuda_runtime *cuda = as_cuda(base->runtime);
     struct cuda_queue *queue = CONTAINER(base, struct cuda_queue, base);
     /* The tiles' digests come back in the first slot, as many at a time as it holds. */
-    const uint64_t most = PIECE_BYTES / sizeof(struct digest);
-    uint64_t tiles = MAX(1, divide_up(bytes, TILE_BYTES)), rounds = divide_up(tiles, most);
-    AUTO_FREE struct digest *parts = NEW(struct digest, rounds);
+    const uint64_t each = PART_BYTES / TILE_BYTES, most = PIECE_BYTES / sizeof(struct digest);
+    const uint64_t end = MIN(MAX(1, divide_up(bytes, TILE_BYTES)), (first + count) * each);
+    struct digest *tiles = (struct digest *)base->staging->slots[0];
     cu_address address = memory->address;
-    for (uint64_t round = 0, first = 0; round < rounds; round++, first += most) {
-        unsigned count = (unsigned)MIN(tiles - first, most);
-        CU(cuLaunchKernel, cuda->hash_memory, count, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
-           (void *[]){&address, &bytes, &first, &queue->pinned}, NULL);
+    for (uint64_t tile = first * each; tile < end; tile += most) {
+        unsigned blocks = (unsigned)MIN(end - tile, most);
+        CU(cuLaunchKernel, cuda->hash_memory, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
+           (void *[]){&address, &bytes, &tile, &queue->pinned}, NULL);
         CU(cuStreamSynchronize, queue->stream);
-        parts[round] = blake3_merge((struct digest *)base->staging->slots[0], count, rounds == 1);
+        for (uint64_t at = 0; at < blocks; at += each)
+            *parts++ = blake3_merge(tiles + at, MIN(blocks - at, each), bytes <= PART_BYTES);
     }
-    *digest = blake3_merge(parts, rounds, true);
     return 0;
 }
 

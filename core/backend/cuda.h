@@ -7,9 +7,9 @@
 #include "core/backend/cuda_driver.h"
 
 struct fused_kernel {
-struct digest key;
-cu_module module;
-cu_function function;
+    struct digest key;
+    cu_module module;
+    cu_function function;
 };
 
 struct cuda_runtime {
@@ -18,12 +18,12 @@ struct cuda_runtime {
     cu_device device;
     cu_context context;
     cu_module module;
-cu_function run_batch, hash_memory, copy_rows;
-cu_stream work; /* for all that is not a queue's */
+    cu_function pull, run_batch, hash_memory, copy_rows;
+    cu_stream work; /* for all that is not a queue's */
 
-pthread_mutex_t lock; /* for the rest */
-VECTOR(struct fused_kernel) kernels;
-struct cublas *blas;
+    pthread_mutex_t lock; /* for the rest */
+    VECTOR(struct fused_kernel) kernels;
+    struct cublas *blas;
 };
 
 static inline struct cuda_runtime *as_cuda(struct runtime *runtime)

@@ -200,6 +200,25 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
     }
 }
 
+/* Stages a slot. The copy engine would leave the bus idle between one lane's copy and the next,
+ * whereas the kernels of several lanes overlap. */
+extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
+    pull(uint4 *staged, const uint4 *slot, uint32_t words)
+{
+    const uint32_t step = gridDim.x * KERNEL_THREADS;
+    for (uint32_t first = blockIdx.x * KERNEL_THREADS + threadIdx.x; first < words;
+         first += 4 * step) {
+        uint4 values[4];
+#pragma unroll
+        for (uint32_t k = 0; k < 4; k++)
+            values[k] = __ldcv(slot + min(first + k * step, words - 1));
+#pragma unroll
+        for (uint32_t k = 0; k < 4; k++)
+            if (first + k * step < words)
+                staged[first + k * step] = values[k];
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
     hash_memory(const uint8_t *memory, uint64_t bytes, uint64_t first_tile, uint32_t *digests)
 {

@@ -23,6 +23,11 @@ static int clip_move(const struct move *move, struct window window, copy_sink *s
     uint64_t from = unit(move, move->from), to = unit(move, move->to);
     uint64_t at = round_up(bytes_before(move, window.offset), from);
     uint64_t end = bytes_before(move, window.offset + window.length) / from * from;
+    if (window.is_seam) {
+        uint64_t cut = bytes_before(move, window.offset + window.length / 2);
+        at = cut / from * from;
+        end = round_up(cut, from);
+    }
     while (at < end) {
         uint64_t row = at / move->run, column = at % move->run, most = MIN(end - at, COPY_BYTES);
         uint64_t run = MIN(move->run - column, most), rows = run == move->run ? most / run : 1;

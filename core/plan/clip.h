@@ -8,6 +8,7 @@
 struct window {
     uint64_t offset;
     uint32_t length, staged;
+    bool is_seam; /* it supplies only the elements that a cut at its middle divides */
 };
 
 /* Receives a copy whose target is an offset into the rank. A negative result ends the walk. */

@@ -32,6 +32,18 @@ bool file_unchanged(const struct file_identity *identity, int fd)
     return memcmp(&now, identity, sizeof(now)) == 0;
 }
 
+uint64_t plan_dense_bytes(const struct plan *plan, size_t rank)
+{
+    uint64_t end = 0;
+    for (uint32_t i = 0; i < plan->ranks.at[rank].tensor_count; i++) {
+        const struct plan_tensor *tensor = &plan->tensors.at[plan->ranks.at[rank].first_tensor + i];
+        if (tensor->offset != end)
+            break;
+        end += tensor->bytes;
+    }
+    return end;
+}
+
 uint64_t plan_add_text(struct plan *plan, const void *data, size_t size)
 {
     struct buffer text = {plan->text.at, plan->text.count, plan->text.room};

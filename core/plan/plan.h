@@ -82,6 +82,9 @@ static inline bool shard_is_local(const struct plan *plan, const struct plan_sha
 struct file_identity file_identity(const struct stat *status);
 bool file_unchanged(const struct file_identity *identity, int fd);
 
+/* How much of a rank its tensors fill before the first padding. */
+uint64_t plan_dense_bytes(const struct plan *plan, size_t rank);
+
 /* Drafting. All zeros is an empty draft. Tensors are added to the last rank. */
 uint64_t plan_add_text(struct plan *plan, const void *data, size_t size);
 int plan_add_tensor(struct plan *plan, struct plan_tensor tensor, const uint64_t *shape,

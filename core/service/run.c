@@ -178,7 +178,9 @@ void run_take_plan(struct run *run, int fd)
     run->pending = result->plan.ranks.count + run->placement.scratch.count;
     for (unsigned region = 0; region < run->pending; region++) {
         const struct residence *residence = run_region(run, region);
-        struct memory_request request = {residence->id, residence->size};
+        bool is_loaded = result->op == OP_LOAD && region < result->plan.ranks.count;
+        struct memory_request request = {residence->id, residence->size,
+                                         is_loaded ? plan_dense_bytes(&result->plan, region) : 0};
         worker_ask(residence->adapter,
                    (struct letter){WORKER_ALLOCATE, 0, &request, sizeof(request)}, on_allocated,
                    run, region);
@@ -218,7 +220,9 @@ void run_door_opened(struct run *run, const struct error *error)
 static int start_opener(struct run *run, const struct buffer *text, struct opener_request *request,
                         int root, struct error *error)
 {
-    TRY(child_start(&run->opener, "opener", NULL, on_opener, run, error));
+    /* With small pages, faults are half the time that a plan of thousands of tensors takes. */
+    const char *heap = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432";
+    TRY(child_start(&run->opener, "opener", heap, on_opener, run, error));
     request->own_mount = settings.device;
     request->devices = run->placement.devices;
     AUTO_BUFFER message = {0};

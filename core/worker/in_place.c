@@ -27,7 +27,25 @@ bool can_hash_in_place(const struct extent *extent)
     return open->view && !open->sha256 && !open->direct_refused && !extent_is_cold(extent);
 }
 
-static struct digest hash_window(const struct extent *extent)
+/* False if the file no longer has the extent's pages. */
+static bool guarded(void (*use)(const struct extent *, void *), const struct extent *extent,
+                    void *out)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, install_handler);
+    sigjmp_buf here;
+    if (sigsetjmp(here, 0)) {
+        escape = NULL;
+        return false;
+    }
+    extent->open->view_touched = true;
+    escape = &here;
+    use(extent, out);
+    escape = NULL;
+    return true;
+}
+
+static void hash_window(const struct extent *extent, void *digest)
 {
     const struct window *window = &extent->window;
     const uint8_t *data = (const uint8_t *)extent->open->view + window->offset;
@@ -37,25 +55,31 @@ static struct digest hash_window(const struct extent *extent)
         tiles[count++] = blake3_tile(data + at, MIN(window->length - at, TILE_BYTES),
                                      (window->offset + at) / BLAKE3_CHUNK,
                                      extent->open->shard->file.size <= TILE_BYTES);
-    return blake3_merge(tiles, count, window->length == extent->open->shard->file.size);
+    *(struct digest *)digest =
+        blake3_merge(tiles, count, window->length == extent->open->shard->file.size);
 }
 
 void hash_in_place(const struct extent *extent)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, install_handler);
-    sigjmp_buf here;
-    if (sigsetjmp(here, 0)) {
-        escape = NULL;
+    struct digest digest;
+    bool hashed = guarded(hash_window, extent, &digest);
+    if (!hashed) {
         bool changed = !file_unchanged(&extent->open->shard->file, extent->open->file.fd);
         atomic_compare_exchange_strong(&extent->open->errnum, &(int){0},
                                        changed ? FILE_CHANGED : EIO);
-        supply_retire(extent, NULL);
-        return;
     }
-    extent->open->view_touched = true;
-    escape = &here;
-    struct digest digest = hash_window(extent);
-    escape = NULL;
-    supply_retire(extent, &digest);
+    supply_retire(extent, hashed ? &digest : NULL);
+}
+
+static void copy_window(const struct extent *extent, void *slot)
+{
+    memcpy(slot, (char *)extent->open->view + extent->window.offset, extent->window.length);
+}
+
+bool copy_in_place(struct extent *extent, void *slot)
+{
+    const struct window *window = &extent->window;
+    extent->read =
+        (struct read){extent->open->file.fd, slot, window->length, window->length, window->offset};
+    return guarded(copy_window, extent, slot);
 }

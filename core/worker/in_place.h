@@ -1,10 +1,13 @@
-/* Hashes a cached piece where it lies, in a mapping of its file. That saves the copy, but reads
- * memory that others can change, so it is only for bytes that go nowhere else. Any thread. */
+/* Uses a cached piece where it lies, in a mapping of its file. Any thread. */
 #pragma once
 
 #include "core/worker/supply.h"
 
-/* Whether the extent is cached, mapped, and wanted for nothing but its BLAKE3. */
+/* Whether the extent is cached, mapped, and wanted for nothing but its BLAKE3. Others can change
+ * the mapping, so bytes that go anywhere else are hashed only after they have been copied. */
 bool can_hash_in_place(const struct extent *extent);
 /* Hashes the extent and retires it. */
 void hash_in_place(const struct extent *extent);
+
+/* Copies a piece to the start of a slot, in place of its read. False if it has to be read. */
+bool copy_in_place(struct extent *extent, void *slot);

@@ -15,6 +15,7 @@ struct slot {
 };
 
 struct work {
+    struct shift *shift;
     struct stream *stream;
     struct lane *lane;
     const struct backend *backend;
@@ -37,6 +38,8 @@ static void start_reads(struct work *work, struct slot *slot)
 {
     for (size_t i = 0; i < slot->claim.count; i++) {
         struct extent *extent = &slot->claim.extents[i];
+        if (extent->open->in_memory && copy_in_place(extent, slot_data(work, slot)))
+            continue;
         bool cold = extent_is_cold(extent);
         /* A file that claims to be empty must prove it: those in /proc are not. */
         uint32_t size = MAX(extent->window.length, 1);
@@ -161,7 +164,7 @@ static size_t stage_seams(struct work *work, struct slot *slot, struct window wh
         uint32_t staged = (uint32_t)round_up(slot->staged_bytes, sizeof(seam->bytes));
         memcpy(data + staged, seam->bytes, sizeof(seam->bytes));
         slot->staged_bytes = staged + sizeof(seam->bytes);
-        whole[count++] = (struct window){cut - SEAM_SIDE, sizeof(seam->bytes), staged};
+        whole[count++] = (struct window){cut - SEAM_SIDE, sizeof(seam->bytes), staged, true};
     }
     return count;
 }
@@ -177,6 +180,12 @@ static int describe_and_submit(struct work *work, struct slot *slot)
     for (size_t i = 0; i < seam_count; i++)
         TRY(add_copies(work, extents[0].open->shard, seams[i]));
     return submit_batch(work, slot);
+}
+
+static void count_read(struct stream *stream, uint64_t bytes)
+{
+    stream->bytes_read += bytes;
+    stream->supply.board->bytes_read += bytes;
 }
 
 /* Finishes the slot's reads, and describes its tiles. */
@@ -198,7 +207,7 @@ static void prepare(struct work *work, struct slot *slot)
         slot->staged_bytes = extent->window.staged + extent->window.length;
         bytes += extent->window.length;
     }
-    atomic_fetch_add(&stream->supply.board->bytes_read, bytes);
+    count_read(stream, bytes);
 }
 
 static void submit(struct work *work, struct slot *slot)
@@ -239,7 +248,7 @@ static bool take_shortcut(struct work *work, const struct claim *claim, bool sat
     if (work->stream->rank_count || !(saturated || work->backend->is_host) ||
         !can_hash_in_place(piece))
         return false;
-    atomic_fetch_add(&work->stream->supply.board->bytes_read, piece->window.length);
+    count_read(work->stream, piece->window.length);
     hash_in_place(piece);
     return true;
 }
@@ -248,10 +257,25 @@ static bool take_shortcut(struct work *work, const struct claim *claim, bool sat
 static void retire_first(struct work *work, struct slot **order, size_t claimed)
 {
     struct slot *slot = order[0];
+    const struct extent *next = order[claimed > 1]->claim.extents;
+    struct position reached = {(uint64_t)(next->open->shard - work->stream->plan.shards.at),
+                               next->window.offset};
     retire(work, slot);
+    work->shift->reached = position_key(reached);
     for (size_t at = 1; at < claimed; at++)
         order[at - 1] = order[at];
     order[claimed - 1] = slot;
+}
+
+static bool claim_more(struct work *work, struct claim *claim)
+{
+    struct stream *stream = work->stream;
+    if (stream->stopped || (!work->owned && stream_dismisses(stream)))
+        return false;
+    bool claimed = supply_claim(&stream->supply, &work->owned, claim);
+    if (!claimed)
+        stream->exhausted = true;
+    return claimed;
 }
 
 /* Of the slots in `order`, the first `submitted` are with the backend, and the rest up to `claimed`
@@ -277,8 +301,7 @@ static void circulate(struct work *work)
         } else if (submitted < claimed && !order[submitted]->reads_pending) {
             submit(work, order[submitted++]);
         } else if (more && claimed < SLOTS) {
-            more = !stream->stopped &&
-                   supply_claim(&stream->supply, &work->owned, &order[claimed]->claim);
+            more = claim_more(work, &order[claimed]->claim);
             if (more && !take_shortcut(work, &order[claimed]->claim, saturated))
                 start_reads(work, order[claimed++]);
         } else {
@@ -287,11 +310,13 @@ static void circulate(struct work *work)
     }
 }
 
-void lane_run(struct stream *stream, struct lane *lane)
+void lane_run(struct shift *shift)
 {
+    struct stream *stream = shift->stream;
     AUTO_FREE struct work *work = NEW(struct work, 1);
     work->stream = stream;
-    work->lane = lane;
+    work->shift = shift;
+    work->lane = shift->lane;
     work->backend = stream->runtime->backend;
     work->fault.phase = PHASE_SUBMIT;
     if (work->backend->enter(stream->runtime, &work->fault.error) < 0)

@@ -6,6 +6,7 @@ struct mapped {
     struct memory memory;
     uint64_t id;
     atomic_size_t references;
+    struct digests trail;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -30,7 +31,7 @@ static int add(struct runtime *runtime, const struct memory_request *request, in
                struct memory **memory, struct error *error)
 {
     struct mapped *mapped = NEW(struct mapped, 1);
-    *mapped = (struct mapped){{runtime, request->size, .fd = fd}, request->id, 1};
+    *mapped = (struct mapped){{runtime, request->size, .fd = fd, request->used}, request->id, 1};
     *memory = &mapped->memory;
     int result = (fd < 0 ? runtime->backend->allocate : runtime->backend->import)(*memory, error);
     if (result < 0) {
@@ -71,7 +72,22 @@ void memories_drop(struct memory **memory)
     if (--mapped->references)
         return;
     mapped->memory.runtime->backend->release(&mapped->memory);
+    free(mapped->trail.list.at);
     free(mapped);
+}
+
+struct digests *memories_trail(struct memory *memory)
+{
+    return &CONTAINER(memory, struct mapped, memory)->trail;
+}
+
+struct digests memories_take_trail(struct memory *memory)
+{
+    pthread_mutex_lock(&lock);
+    struct digests taken = *memories_trail(memory);
+    *memories_trail(memory) = (struct digests){0};
+    pthread_mutex_unlock(&lock);
+    return taken;
 }
 
 void memories_forget(uint64_t id)

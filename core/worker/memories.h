@@ -13,5 +13,12 @@ int memories_get(struct runtime *runtime, const struct memory_request *request, 
                  struct memory **memory, struct error *error);
 void memories_drop(struct memory **memory);
 
+struct digests {
+    VECTOR(struct digest) list;
+};
+/* What trail.c has hashed of the memory. It is the stream's, until a freeze takes it. */
+struct digests *memories_trail(struct memory *memory);
+struct digests memories_take_trail(struct memory *memory);
+
 /* Unmaps it once the last reference has gone. */
 void memories_forget(uint64_t id);

@@ -1,71 +1,110 @@
 #include "core/worker/pool.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 
 #include "core/base/system.h"
 
 #define HUGE_PAGE (2 * MIB)
+#define PATIENCE (50 * MILLISECOND) /* in which a busy lane would have been given back */
 
 _Static_assert(MAX_LANES * sizeof(struct staging) <= 512 * MIB, "the bound on pinned memory");
 
 static struct runtime *runtime;
-static size_t share; /* of one job */
+static size_t busy_lanes;
+static atomic_int streams;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t returned = PTHREAD_COND_INITIALIZER;
 static VECTOR(struct lane *) idle;
-static size_t out;
+static size_t made;
 
-static int make_lane(struct lane **made, struct error *error)
+static int make_lane(struct lane **lane, struct error *error)
 {
     size_t size = round_up(sizeof(struct staging), HUGE_PAGE);
     AUTO_FREE struct staging *staging = aligned_alloc(HUGE_PAGE, size);
     if (!staging)
         out_of_memory();
     madvise(staging, size, MADV_HUGEPAGE);
-    AUTO_FREE struct lane *lane = NEW(struct lane, 1);
-    TRY(runtime->backend->open_queue(runtime, staging, &lane->queue, error));
-    reader_open(&lane->reader, TAKE(staging), sizeof(struct staging));
-    *made = TAKE(lane);
+    AUTO_FREE struct lane *fresh = NEW(struct lane, 1);
+    TRY(runtime->backend->open_queue(runtime, staging, &fresh->queue, error));
+    reader_open(&fresh->reader, TAKE(staging), sizeof(struct staging));
+    *lane = TAKE(fresh);
     return 0;
+}
+
+static void free_lane(struct lane *lane)
+{
+    struct staging *staging = lane->queue->staging;
+    reader_close(&lane->reader);
+    runtime->backend->close_queue(lane->queue);
+    free(staging);
+    free(lane);
 }
 
 int pool_start(struct runtime *opened, struct error *error)
 {
     runtime = opened;
-    share = usable_cpus();
-    struct lane *lanes[MAX_LANES];
-    int count = pool_take(runtime->backend->is_host ? 1 : GPU_LANES, lanes, error);
-    for (int i = 0; i < count; i++)
-        pool_give(lanes[i]);
-    return MIN(count, 0);
+    /* A lane that loses its CPU while it holds the driver's lock stops the others. */
+    size_t cpus = usable_cpus();
+    busy_lanes = MIN(cpus - (runtime->backend->is_host ? 0 : cpus / 8), MOST_BUSY_LANES);
+    for (; made < (runtime->backend->is_host ? 1 : busy_lanes + 1); made++) {
+        struct lane *lane;
+        int result = make_lane(&lane, error);
+        if (result < 0)
+            return made && result == -ENOMEM ? 0 : result;
+        PUSH(idle, lane);
+    }
+    return 0;
+}
+
+void pool_count_stream(int change)
+{
+    streams += change;
+}
+
+size_t pool_share(void)
+{
+    int sharing = streams;
+    return MAX(1, busy_lanes / (size_t)MAX(sharing, 1));
 }
 
 void pool_give(struct lane *lane)
 {
     pthread_mutex_lock(&lock);
-    if (lane)
+    bool surplus = made > MAX_LANES;
+    if (surplus)
+        made--;
+    else
         PUSH(idle, lane);
-    out--;
-    pthread_cond_signal(&returned);
     pthread_mutex_unlock(&lock);
+    if (surplus)
+        free_lane(lane);
 }
 
-int pool_take(size_t wanted, struct lane **lanes, struct error *error)
+int pool_try(uint64_t waited, bool needs, struct lane **lane, struct error *error)
 {
     pthread_mutex_lock(&lock);
-    while (out == MAX_LANES)
-        pthread_cond_wait(&returned, &lock);
-    size_t granted = MAX(1, MIN(MIN(wanted, share), (MAX_LANES - out) / 2)), count = 0;
-    out += granted;
-    while (count < granted && idle.count)
-        lanes[count++] = idle.at[--idle.count];
+    size_t bound = needs && waited > SECOND ? SIZE_MAX
+                   : waited > PATIENCE      ? MAX_LANES
+                                            : busy_lanes + 1;
+    *lane = idle.count ? idle.at[--idle.count] : NULL;
+    bool makes = !*lane && made < bound;
+    made += makes;
     pthread_mutex_unlock(&lock);
+    int result = makes ? make_lane(lane, error) : 0;
+    if (result < 0) {
+        pthread_mutex_lock(&lock);
+        made--;
+        pthread_mutex_unlock(&lock);
+    }
+    return result == -ENOMEM && !needs ? 0 : result;
+}
 
-    int result = 0;
-    while (count < granted && (result = make_lane(&lanes[count], error)) == 0)
-        count++;
-    for (size_t missing = count; missing < granted; missing++)
-        pool_give(NULL);
-    return count && (result == 0 || result == -ENOMEM) ? (int)count : result;
+int pool_take(struct lane **lane, struct error *error)
+{
+    for (uint64_t start = now_ns();; usleep(200)) {
+        TRY(pool_try(now_ns() - start, true, lane, error));
+        if (*lane)
+            return 0;
+    }
 }

@@ -5,7 +5,8 @@
 #include "core/backend/backend.h"
 #include "core/worker/reader.h"
 
-enum { MAX_LANES = 48, GPU_LANES = 12 /* for one load; more would only crowd the bus */ };
+/* Streams share a lane for each CPU, up to MOST_BUSY_LANES. The rest are for when those hang. */
+enum { MAX_LANES = 48, MOST_BUSY_LANES = 24 };
 
 struct lane {
     struct queue *queue;
@@ -15,8 +16,13 @@ struct lane {
 /* Makes the lanes that a first job will want, so that it runs as fast as later ones. */
 int pool_start(struct runtime *runtime, struct error *error);
 
-/* Takes from 1 to `wanted` lanes and returns how many. It waits if all are out. Nobody gets more
- * than half of what is left, so a job that hangs on its files cannot starve the others. */
-int pool_take(size_t wanted, struct lane **lanes, struct error *error);
-/* NULL gives back the place of a lane that could not be made. */
+/* Counts a stream in or out of those that share the lanes, and gives each one's share. */
+void pool_count_stream(int change);
+size_t pool_share(void);
+
+/* Gives a lane, or NULL if the caller should ask again. One that has `waited` for a while gets a
+ * new lane, and after a second, if it `needs` one, even above MAX_LANES. */
+int pool_try(uint64_t waited, bool needs, struct lane **lane, struct error *error);
+/* For a short task: waits for a lane. */
+int pool_take(struct lane **lane, struct error *error);
 void pool_give(struct lane *lane);

@@ -23,7 +23,8 @@ enum answer_type { WORKER_DONE, WORKER_FAILED /* a worker_failure */ };
 
 struct memory_request {
     uint64_t id, size;
-    uint64_t used; /* the bytes to hash */
+    uint64_t
+        used; /* the bytes to hash; or, of new memory, the first ones, which need no clearing */
 };
 
 struct span {

@@ -25,6 +25,12 @@ void reader_open(struct reader *reader, void *buffer, size_t size)
         log_line("io_uring is unavailable (%s); using plain reads", strerror(-result));
 }
 
+void reader_close(struct reader *reader)
+{
+    if (reader->has_ring)
+        io_uring_queue_exit(&reader->ring);
+}
+
 void reader_add(struct reader *reader, struct read *read)
 {
     read->got = 0;

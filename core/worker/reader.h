@@ -23,6 +23,7 @@ struct read {
 };
 
 void reader_open(struct reader *reader, void *buffer, size_t size);
+void reader_close(struct reader *reader);
 void reader_add(struct reader *reader, struct read *read);
 void reader_submit(struct reader *reader);
 /* Takes in the reads that have ended; with `wait`, at least one. */

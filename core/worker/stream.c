@@ -1,13 +1,13 @@
 #include "core/worker/stream.h"
 
+#include <sched.h>
 #include <sys/socket.h>
 
 #include "core/base/system.h"
 
-struct assignment {
-    struct stream *stream;
-    struct lane *lane;
-};
+#define SHORT_PAUSE (MILLISECOND / 2) /* while the stream waits for lanes */
+#define PAUSE (4 * MILLISECOND)
+#define STALL (250 * MILLISECOND)
 
 int stream_open(struct stream **opened, struct runtime *runtime, uint32_t device, int plan,
                 int board, int feed, struct error *error)
@@ -42,6 +42,7 @@ void stream_release(struct stream *stream)
     close_fd(&stream->supply.feed);
     mapping_close(&stream->board);
     plan_free(&stream->plan);
+    free(stream->shifts.at);
     free(stream);
 }
 
@@ -56,63 +57,124 @@ void stream_stop(struct stream *stream, const struct fault *fault)
     pthread_mutex_unlock(&stream->lock);
 }
 
-static void leave(struct assignment assignment)
+bool stream_dismisses(struct stream *stream)
 {
-    struct stream *stream = assignment.stream;
-    pool_give(assignment.lane);
-    pthread_mutex_lock(&stream->lock);
-    stream->lanes_running--;
-    pthread_cond_signal(&stream->changed);
-    pthread_mutex_unlock(&stream->lock);
-    stream_release(stream);
+    size_t claiming = stream->claiming;
+    return claiming > pool_share() &&
+           atomic_compare_exchange_strong(&stream->claiming, &claiming, claiming - 1);
 }
 
-static void *run_assignment(void *argument)
+static void end_shift(struct shift *shift)
 {
-    AUTO_FREE struct assignment *assignment = argument;
-    lane_run(assignment->stream, assignment->lane);
-    leave(*assignment);
+    struct stream *stream = shift->stream;
+    pool_give(shift->lane);
+    pthread_mutex_lock(&stream->lock);
+    REMOVE(stream->shifts, shift);
+    if (!stream->shifts.count)
+        pthread_cond_signal(&stream->changed);
+    pthread_mutex_unlock(&stream->lock);
+    stream_release(stream);
+    free(shift);
+}
+
+static void *run_shift(void *shift)
+{
+    /* Lanes take most CPUs, so they are not to push the server or a client off one. */
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+    lane_run(shift);
+    end_shift(shift);
     return NULL;
 }
 
-static void start_lanes(struct stream *stream)
+static int start_shift(struct stream *stream, struct lane *lane, struct position from,
+                       struct error *error)
 {
-    struct lane *lanes[MAX_LANES];
-    struct fault fault = {0};
-    /* Small pieces only help bytes that are copied, and the cap on a GPU's lanes only those that
-     * all cross its bus. */
-    if (!stream->rank_count)
-        stream->supply.piece = PIECE_BYTES;
-    size_t wanted =
-        MIN(supply_width(&stream->supply),
-            stream->rank_count && !stream->runtime->backend->is_host ? GPU_LANES : MAX_LANES);
-    int count = pool_take(wanted, lanes, &fault.error);
-    if (count < 0) {
-        fault.phase = count == -ENOMEM ? PHASE_NONE : PHASE_SUBMIT;
-        stream_stop(stream, &fault);
-        return;
-    }
+    struct shift *shift = NEW(struct shift, 1);
+    *shift = (struct shift){stream, lane, position_key(from)};
     pthread_mutex_lock(&stream->lock);
-    stream->lanes_running = (size_t)count;
-    stream->references += (size_t)count;
+    PUSH(stream->shifts, shift);
+    stream->references++;
     pthread_mutex_unlock(&stream->lock);
-    for (int i = 0; i < count; i++) {
-        struct assignment assignment = {stream, lanes[i]};
-        void *argument = duplicate(&assignment, sizeof(assignment));
-        if (start_detached_thread(run_assignment, argument, &fault.error) < 0) {
-            free(argument);
-            stream_stop(stream, &fault);
-            leave(assignment);
-        }
+    stream->claiming++;
+    int result = start_detached_thread(run_shift, shift, error);
+    if (result < 0)
+        end_shift(shift);
+    return result;
+}
+
+/* What the stream's own thread keeps between looks at its lanes. */
+struct watch {
+    size_t width;
+    bool counted; /* among the streams that share the pool; one that has stalled is not */
+    uint64_t bytes_read, moved_at, content_at;
+    struct position reached;
+};
+
+/* Takes lanes up to the stream's share. Returns whether it still wants more. */
+static int staff(struct stream *stream, struct watch *watch, struct error *error)
+{
+    uint64_t now = now_ns(), bytes_read = stream->bytes_read;
+    if (bytes_read != watch->bytes_read || !stream->claiming)
+        watch->moved_at = now;
+    watch->bytes_read = bytes_read;
+    bool moving = now - watch->moved_at < STALL;
+    pool_count_stream(moving - watch->counted);
+    watch->counted = moving;
+    while (moving && !stream->exhausted && stream->claiming < MIN(watch->width, pool_share())) {
+        struct lane *lane;
+        TRY(pool_try(now - watch->content_at, !stream->claiming, &lane, error));
+        if (!lane)
+            return true;
+        TRY(start_shift(stream, lane, watch->reached, error));
+    }
+    watch->content_at = now;
+    return false;
+}
+
+/* Waits a while, and notes how far the lanes have come. False once the stream is over. */
+static bool pause_for(struct stream *stream, struct watch *watch, uint64_t time)
+{
+    uint64_t until = now_ns() + time, least = UINT64_MAX;
+    pthread_mutex_lock(&stream->lock);
+    if (!stream->stopped && (stream->shifts.count || !stream->exhausted))
+        pthread_cond_clockwait(
+            &stream->changed, &stream->lock, CLOCK_MONOTONIC,
+            &(struct timespec){(time_t)(until / SECOND), (long)(until % SECOND)});
+    EACH (shift, stream->shifts)
+        least = MIN(least, (*shift)->reached);
+    if (stream->shifts.count)
+        watch->reached = position_of_key(least);
+    bool over = stream->stopped || (stream->exhausted && !stream->shifts.count);
+    pthread_mutex_unlock(&stream->lock);
+    return !over;
+}
+
+static int supervise(struct stream *stream, struct watch *watch, struct error *error)
+{
+    for (;;) {
+        int wanting = staff(stream, watch, error);
+        TRY(wanting);
+        if (!pause_for(stream, watch, wanting ? SHORT_PAUSE : watch->counted ? PAUSE : STALL))
+            return 0;
+        if (stream->trailed)
+            TRY(trail_follow(&stream->plan, watch->reached, stream->trailed, error));
     }
 }
 
 void stream_run(struct stream *stream, struct fault *fault)
 {
-    start_lanes(stream);
+    /* Small pieces only help bytes that are copied. */
+    if (!stream->rank_count)
+        stream->supply.piece = PIECE_BYTES;
+    struct watch watch = {MAX(1, supply_width(&stream->supply)), .content_at = now_ns()};
+    struct fault own = {0};
+    int result = supervise(stream, &watch, &own.error);
+    pool_count_stream(-watch.counted);
+    if (result < 0) {
+        own.phase = result == -EIO ? PHASE_SUBMIT : PHASE_NONE;
+        stream_stop(stream, &own);
+    }
     pthread_mutex_lock(&stream->lock);
-    while (stream->lanes_running && !stream->stopped)
-        pthread_cond_wait(&stream->changed, &stream->lock);
     *fault = stream->fault;
     pthread_mutex_unlock(&stream->lock);
     if (!stream->stopped)

@@ -4,6 +4,14 @@
 
 #include "core/worker/pool.h"
 #include "core/worker/supply.h"
+#include "core/worker/trail.h"
+
+/* A lane's time with one stream. */
+struct shift {
+    struct stream *stream;
+    struct lane *lane;
+    _Atomic uint64_t reached; /* the key of a position before which it has nothing left to do */
+};
 
 struct stream {
     struct runtime *runtime;
@@ -12,6 +20,10 @@ struct stream {
     struct supply supply;
     uint32_t rank_count;
     uint64_t targets[MAX_RANKS];
+    struct memory *const *trailed; /* the ranks, if they are to be hashed on the way */
+    atomic_size_t claiming;        /* lanes that have not been dismissed */
+    atomic_bool exhausted;         /* every piece has been claimed */
+    _Atomic uint64_t bytes_read;
 
     /* Lanes hold this for reading while they submit. Once `stopped` is set and it has been taken
      * for writing, no lane touches a target again, even one that hangs on its file. */
@@ -20,7 +32,8 @@ struct stream {
 
     pthread_mutex_t lock; /* for the rest */
     pthread_cond_t changed;
-    size_t lanes_running, references;
+    VECTOR(struct shift *) shifts;
+    size_t references;
     struct fault fault;
 };
 
@@ -33,5 +46,7 @@ void stream_run(struct stream *stream, struct fault *fault);
 void stream_stop(struct stream *stream, const struct fault *fault);
 void stream_release(struct stream *stream);
 
-/* One lane's whole work, on the calling thread. */
-void lane_run(struct stream *stream, struct lane *lane);
+/* For lanes: whether the caller is one too many, now that other streams want their share. */
+bool stream_dismisses(struct stream *stream);
+/* A lane's whole shift, on the calling thread. */
+void lane_run(struct shift *shift);

@@ -1,9 +1,13 @@
 #include "core/worker/supply.h"
 
+#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/vfs.h>
 
 #include "core/base/system.h"
 #include "core/worker/pool.h"
+
+#define UNMAP_BYTES (16 * MIB)
 
 void supply_init(struct supply *supply, const struct plan *plan, struct board *board, int feed,
                  uint32_t device, uint32_t piece)
@@ -41,6 +45,15 @@ static size_t piece_count(const struct plan_shard *shard, uint32_t piece)
     return MAX(1, divide_up(shard->file.size, piece));
 }
 
+/* Not if it has holes, which tmpfs would fill if they were mapped. */
+static bool is_in_memory(int fd)
+{
+    struct statfs where;
+    struct stat status;
+    return fstatfs(fd, &where) == 0 && where.f_type == TMPFS_MAGIC && fstat(fd, &status) == 0 &&
+           status.st_blocks * 512 >= status.st_size;
+}
+
 /* NULL if the file could not be opened, which is then its outcome. */
 static struct open_shard *open_shard(struct supply *supply, uint32_t number, struct fed_file file)
 {
@@ -59,9 +72,12 @@ static struct open_shard *open_shard(struct supply *supply, uint32_t number, str
                                 .sha256 = outcome->with_sha256 ? sha256_begin() : NULL,
                                 .pieces_left = piece_count(shard, supply->piece),
                                 .pieces = NEW(struct digest, piece_count(shard, supply->piece))};
-    if (file.direct_fd >= 0) {
+    bool in_memory = shard->file.size >= supply->piece && is_in_memory(file.fd);
+
+    if (file.direct_fd >= 0 || in_memory) {
         void *view = mmap(NULL, shard->file.size, PROT_READ, MAP_SHARED, file.fd, 0);
         open->view = view == MAP_FAILED ? NULL : view;
+        open->in_memory = open->view && in_memory;
     }
     if (shard->move_count &&
         moves_need_seams(supply->plan->moves.at + shard->first_move, shard->move_count))
@@ -72,6 +88,10 @@ static struct open_shard *open_shard(struct supply *supply, uint32_t number, str
 static void *unmap_view(void *argument)
 {
     AUTO_FREE struct iovec *view = argument;
+    /* In slices, since no thread can start or map a file while one call is at it. */
+    for (size_t done = 0; done < view->iov_len; done += UNMAP_BYTES)
+        madvise((char *)view->iov_base + done, MIN(view->iov_len - done, UNMAP_BYTES),
+                MADV_DONTNEED);
     munmap(view->iov_base, view->iov_len);
     return NULL;
 }
@@ -197,7 +217,7 @@ bool supply_claim(struct supply *supply, struct open_shard **owned, struct claim
 bool extent_is_cold(const struct extent *extent)
 {
     const struct open_shard *open = extent->open;
-    if (!open->view || open->direct_refused)
+    if (!open->view || open->direct_refused || open->in_memory || open->file.direct_fd < 0)
         return false;
     /* A few pages from the middle speak for the piece; either answer gives the same bytes. */
     size_t page = (size_t)getpagesize(), half = extent->window.length / 2 / page;

@@ -20,7 +20,8 @@ struct open_shard {
     const struct plan_shard *shard;
     struct outcome *outcome;
     struct fed_file file;
-    void *view; /* the file, mapped; or NULL */
+    void *view;     /* the file, mapped; or NULL */
+    bool in_memory; /* on tmpfs, whose small pages are cheaper to map than to read */
     struct sha256 *sha256;
     uint32_t piece; /* its size */
     uint64_t next;  /* the first byte that no lane has claimed */

@@ -54,7 +54,7 @@ static int read_spans(struct task *task, struct error *error)
 static int time_device(struct task *task, struct error *error)
 {
     struct lane *lane;
-    TRY(pool_take(1, &lane, error));
+    TRY(pool_take(&lane, error));
     int result = calibrate(lane->queue, buffer_extend(&task->answer, sizeof(struct timing)), error);
     pool_give(lane);
     return result;
@@ -67,12 +67,8 @@ static int freeze_rank(struct task *task, struct error *error)
     TRY(runtime->backend->freeze(task->memories[0], error));
     if (!runtime->backend->hash)
         return 0;
-    struct lane *lane;
-    TRY(pool_take(1, &lane, error));
-    int result = runtime->backend->hash(lane->queue, task->memories[0], request->used,
-                                        buffer_extend(&task->answer, sizeof(struct digest)), error);
-    pool_give(lane);
-    return result;
+    return trail_finish(task->memories[0], request->used,
+                        buffer_extend(&task->answer, sizeof(struct digest)), error);
 }
 
 static void allow_cancel(struct task *task)
@@ -80,6 +76,17 @@ static void allow_cancel(struct task *task)
     pthread_mutex_lock(&lock);
     PUSH(cancellable, task);
     pthread_mutex_unlock(&lock);
+}
+
+/* Whether nothing but this stream will write to the ranks. */
+static bool writes_all(const struct stream_request *request, const struct plan *plan)
+{
+    bool all = request->rank_count == plan->ranks.count && plan->mesh.nodes == 1;
+    EACH (shard, plan->shards)
+        all &= shard->device == request->device;
+    EACH (rank, plan->ranks)
+        all &= rank->device == request->device;
+    return all && request->rank_count;
 }
 
 static int prepare_stream(struct task *task, struct error *error)
@@ -98,6 +105,8 @@ static int prepare_stream(struct task *task, struct error *error)
             return request->foreign[i] ? error->code = -EXDEV : result;
         task->stream->targets[i] = task->memories[i]->address;
     }
+    if (runtime->backend->hash && writes_all(request, &task->stream->plan))
+        task->stream->trailed = task->memories;
     allow_cancel(task);
     return 0;
 }

@@ -130,6 +130,11 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
     /* Fused kernels are compiled, if NVRTC is there, but nothing here can run them. */
     if (equal((const char *)function, "fused"))
         return 0;
+    if (equal((const char *)function, "pull")) {
+        memcpy(*(void **)arguments[0], *(void **)arguments[1],
+               *(unsigned *)arguments[2] * (size_t)16);
+        return 0;
+    }
     if (equal((const char *)function, "hash_memory")) {
         hash_memory(blocks, arguments);
         return 0;

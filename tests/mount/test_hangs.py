@@ -62,7 +62,6 @@ def test_a_hung_file_that_comes_back_is_read(start, hung):
     assert job.done().result["shards"][0]["blake3"] == ck.sum_line("b3sum", hung.path)[:64]
 
 
-@pytest.mark.xfail(reason="hung jobs keep their lanes")
 def test_more_hung_jobs_than_lanes(start, hung, model):
     mount = start("--host-adapters", "1")
     hung.signal("worker", signal.SIGSTOP)

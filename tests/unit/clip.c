@@ -5,25 +5,29 @@
 
 enum { FILE_BYTES = 400000 };
 static uint8_t file[FILE_BYTES + 16], expected[2 * FILE_BYTES];
+static size_t supplied; /* bytes of the file, counted each time that they are copied */
 static _Alignas(8) uint8_t got[2 * FILE_BYTES];
 
 static int apply(void *staged, uint32_t rank, struct copy copy)
 {
     static struct batch batch = {.copy_count = 1};
     cr_assert(rank == 3 && (uint64_t)copy.rows * copy.run <= COPY_BYTES);
+    supplied += (size_t)copy.rows * copy.run;
     copy.target += (uintptr_t)got;
     batch.copies[0] = copy;
     host_run_batch(staged, &batch);
     return 0;
 }
 
-static void supply(const struct move *move, uint64_t offset, uint64_t length)
+static void supply(const struct move *move, uint64_t offset, uint64_t length, bool is_seam)
 {
     AUTO_FREE uint8_t *staged = duplicate(file + offset, length);
-    cr_assert_eq(clip_moves(move, 1, (struct window){offset, (uint32_t)length}, apply, staged), 0);
+    cr_assert_eq(
+        clip_moves(move, 1, (struct window){offset, (uint32_t)length, 0, is_seam}, apply, staged),
+        0);
 }
 
-Test(clip, pieces_and_seams_together_supply_every_element)
+Test(clip, pieces_and_seams_together_supply_every_element_once)
 {
     for (size_t i = 0; i < sizeof(file); i++)
         file[i] = (uint8_t)random_below(256);
@@ -45,14 +49,16 @@ Test(clip, pieces_and_seams_together_supply_every_element)
                 unsigned short half = f32_to_bf16(value);
                 memcpy(expected + size, cast ? (void *)&half : &value, cast ? 2 : 4);
             }
+        supplied = 0;
         memset(got, 0xee, size + 1);
         uint64_t piece = UINT64_C(64) << random_below(12);
         for (uint64_t offset = 0; offset < FILE_BYTES; offset += piece) {
-            supply(&move, offset, MIN(piece, FILE_BYTES - offset));
+            supply(&move, offset, MIN(piece, FILE_BYTES - offset), false);
             if (offset && moves_need_seams(&move, 1))
-                supply(&move, offset - 8, 16);
+                supply(&move, offset - 8, 16, true);
         }
         cr_assert_arr_eq(got, expected, size, "round %d", round);
+        cr_assert_eq(supplied, move.rows * move.run, "round %d", round);
         cr_assert_eq(got[size], 0xee);
     }
 }

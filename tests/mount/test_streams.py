@@ -1,0 +1,74 @@
+"""The ways that a load is made fast, none of which may change what it gives."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import shardfs
+import torch
+from models import assert_same, rank, save
+
+
+def noise(*shape, dtype=torch.float16):
+    return torch.randint(-99, 99, shape, dtype=torch.int8).to(dtype)
+
+
+def resident_blake3(job, number):
+    """That of the rank's tensors, each on its boundary, with zeros between."""
+    image = bytearray()
+    names = list(rank(job, number))
+    header = (job / f"ranks/{number}/model.safetensors").read_bytes()
+    for name in sorted(names, key=lambda name: header.index(f'"{name}"'.encode())):
+        image += bytes(-len(image) % 256) + (job / f"ranks/{number}/tensors/{name}").read_bytes()
+    ran = subprocess.run(["b3sum", "--no-names"], input=image, capture_output=True, check=True)
+    return ran.stdout.decode().strip()
+
+
+@pytest.mark.parametrize("lines", [(), ("tp=2", "split=*:1", "dtype=f32")], ids=str)
+def test_a_rank_that_is_hashed_as_it_arrives(mount, tmp_path, lines):
+    if mount.backend == "host":
+        pytest.skip("host memory is sealed, and has no digest")
+    rows = noise(1, 4096).expand(6000, -1) + noise(6000, 1)
+    files = [
+        save(
+            tmp_path / name, {f"{name}{i}": rows + i for i in range(4)} | {f"{name}z": noise(3, 6)}
+        )
+        for name in "ab"
+    ]
+    job = mount.run(*files, *lines).done()
+    job.ctl("verify")  # which hashes it all again, and fails the job on any difference
+    assert job.state == "done"
+    assert job.result["ranks"][0]["blake3"] == resident_blake3(job, 0)
+
+
+def test_files_on_tmpfs_with_and_without_holes(mount):
+    tensors = {"a": noise(1500, 1001), "b": noise(7, dtype=torch.float64)}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        folder = save(Path(name), tensors)
+        job = mount.run(folder, "dtype=bf16").done()
+        assert_same(rank(job), {name: it.bfloat16() for name, it in tensors.items()})
+        subprocess.run(["b3sum", "--check", "--quiet", job / "sums"], check=True)
+        (folder / "holes").touch()
+        os.truncate(folder / "holes", 9 << 20)
+        for line in ("format=raw", "op=digest"):
+            job = mount.run(line, folder / "holes").done()
+            assert (folder / "holes").stat().st_blocks == 0
+            assert job.result["bytes_read"] == 9 << 20
+
+
+def test_thousands_of_tensors_attach_as_views(real_mount, tmp_path):
+    shapes = {"down": (3, 50), "gate": (50, 3), "up": (50, 3)}
+    tensors = {
+        f"l{layer}.e{expert:03}.{name}": noise(*shape)
+        for layer in range(4)
+        for expert in range(170 + layer)
+        for name, shape in shapes.items()
+    }
+    tensors |= {f"l{layer}.norm": noise(200 * layer) for layer in range(4)}
+    tensors |= {"l1.e007.odd": noise(50, 3), "one": noise(dtype=torch.int64), "two": noise()}
+    job = real_mount.run(save(tmp_path, tensors)).done()
+    attached = shardfs.attach(job)
+    assert_same(attached, tensors)
+    assert all(tensor.is_contiguous() for tensor in attached.values())
