@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from . import _frameworks, _jobs, _protocol
+from . import _frameworks, _jobs
 from ._errors import JobFailed, ShardfsError
 from ._jobs import StrPath, submit, wait
 
@@ -39,7 +39,7 @@ def attach(
     convert = _frameworks.converter(framework)
     if timeout is not None:
         wait(job_dir, timeout)
-    return convert(_protocol.Rank(os.fspath(job_dir), rank))
+    return _frameworks.attach(os.fspath(job_dir), rank, convert)
 
 
 def load(

@@ -1,14 +1,20 @@
-"""Views of a rank's memory as a framework's tensors. Each has a storage of its own."""
+"""Views of a rank's memory as a framework's tensors."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
-from collections.abc import Callable
+import gc
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._cuda import DeviceMemory
 from ._errors import ShardfsError
 from ._protocol import Rank
+
+# A storage takes ten times as long to make as a view, so above this, like tensors share one.
+_MOST_SEPARATE = 2048
 
 # What PyTorch and NumPy call each type, where they have it.
 _TYPE_NAMES = {
@@ -49,30 +55,74 @@ class _DeviceBytes:
         }
 
 
-def _as_torch(rank: Rank) -> dict[str, Any]:
+def _type_name(stored: bytes) -> str:
+    return _TYPE_NAMES.get(stored.rstrip(b"\0").decode(), "")
+
+
+def _torch_form(stored: bytes, shape: tuple[int, ...], size: int) -> tuple[Any, tuple[int, ...]]:
+    import torch
+
+    dtype = getattr(torch, _type_name(stored), None)
+    if dtype is not None and stored.startswith(b"F4"):  # PyTorch's element is a pair
+        dtype, shape = (None if shape[-1] % 2 else dtype), (*shape[:-1], shape[-1] // 2)
+    return (torch.uint8, (size,)) if dtype is None else (dtype, shape)
+
+
+def _even_runs(offsets: list[int]) -> Iterator[range]:
+    """Cuts the places into runs of evenly spaced offsets. A run may take every second place, as
+    the experts' gate and up projections do."""
+    start = 0
+    while start < len(offsets):
+        best, end = 1, start + 1
+        for period in (1, 2)[: len(offsets) - start - 1]:
+            at, step = start + period, offsets[start + period] - offsets[start]
+            while at < len(offsets) and offsets[at] - offsets[at - period] == step:
+                at += 1
+            if at > end:
+                best, end = period, at
+        yield from (range(start + phase, end, best) for phase in range(best))
+        start = end
+
+
+def as_torch(rank: Rank, separate: bool = False) -> dict[str, Any]:
+    """With `separate`, every tensor has a storage of its own, however many there are."""
     import torch
 
     memory = rank.memory
-    on_gpu = isinstance(memory, DeviceMemory)
-    if on_gpu and not torch.cuda.is_available():
+    if isinstance(memory, DeviceMemory) and not torch.cuda.is_available():
         raise ShardfsError(errno.ENODEV, "the rank is on a GPU, but this PyTorch has no CUDA")
     device = torch.device(f"cuda:{memory.ordinal}" if isinstance(memory, DeviceMemory) else "cpu")
-    types = {key: getattr(torch, name, None) for key, name in _TYPE_NAMES.items()}
-    tensors = {}
-    for name, stored, shape, offset, size in rank.tensors:
-        dtype = types.get(stored)
-        if stored == "F4" and dtype is not None:  # PyTorch's element is a pair
-            dtype, shape = (None if shape[-1] % 2 else dtype), (*shape[:-1], shape[-1] // 2)
-        if dtype is None:
-            dtype, shape = torch.uint8, (size,)
-        if not size:
-            tensors[name] = torch.empty(shape, dtype=dtype, device=device)
-            continue
+
+    def storage(offset: int, size: int) -> torch.Tensor:
         if isinstance(memory, DeviceMemory):
-            flat = torch.as_tensor(_DeviceBytes(memory, offset, size), device=device)
+            return torch.as_tensor(_DeviceBytes(memory, offset, size), device=device)
+        return torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset)
+
+    table = rank.table
+    alike: dict[tuple[bytes, tuple[int, ...]], list[int]] = defaultdict(list)
+    for number, kind in enumerate(zip(table.dtypes, table.shapes, strict=True)):
+        alike[kind].append(number)
+    tensors: dict[str, Any] = dict.fromkeys(table.names)
+    for (stored, stored_shape), group in alike.items():
+        size = table.sizes[group[0]]
+        dtype, shape = _torch_form(stored, stored_shape, size)
+        names, offsets = [table.names[i] for i in group], [table.offsets[i] for i in group]
+        if not size:
+            tensors.update((name, torch.empty(shape, dtype=dtype, device=device)) for name in names)
+        elif separate or len(tensors) <= _MOST_SEPARATE:
+            views = (storage(offset, size).view(dtype).view(shape) for offset in offsets)
+            tensors.update(zip(names, views, strict=True))
         else:
-            flat = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset)
-        tensors[name] = flat.view(dtype).view(shape)
+            first, width = offsets[0], dtype.itemsize
+            whole = storage(first, offsets[-1] + size - first).view(dtype)
+            strides = whole[: size // width].view(shape).stride()
+            for run in _even_runs(offsets):
+                step = offsets[run[-1]] - offsets[run[-2]] if len(run) > 1 else 0
+                start = (offsets[run[0]] - first) // width
+                stack = whole.as_strided((len(run), *shape), (step // width, *strides), start)
+                tensors.update(
+                    zip(names[run.start : run.stop : run.step], stack.unbind(), strict=True)
+                )
     return tensors
 
 
@@ -81,18 +131,34 @@ def _as_numpy(rank: Rank) -> dict[str, Any]:
 
     if isinstance(rank.memory, DeviceMemory):
         raise ShardfsError(errno.EINVAL, 'the rank is on a GPU; use framework="pt"')
-    types = {key: numpy.sctypeDict.get(name) for key, name in _TYPE_NAMES.items()}
     tensors = {}
-    for name, stored, shape, offset, size in rank.tensors:
+    for name, stored, shape, offset, size in zip(*rank.table, strict=True):
         flat = numpy.frombuffer(rank.memory, numpy.uint8, size, offset)
-        dtype = types.get(stored)
+        dtype = numpy.sctypeDict.get(_type_name(stored))
         tensors[name] = flat if dtype is None else flat.view(dtype).reshape(shape)
     return tensors
 
 
 def converter(framework: str) -> Callable[[Rank], dict[str, Any]]:
     if framework in ("pt", "torch"):
-        return _as_torch
+        return as_torch
     if framework in ("np", "numpy"):
         return _as_numpy
     raise ValueError(f'framework is "pt" or "np", not {framework!r}')
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Thousands of new objects would set off collections that take longer than making them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def attach(job_dir: str, number: int, convert: Callable[[Rank], dict[str, Any]]) -> dict[str, Any]:
+    with _collector_paused():
+        return convert(Rank(job_dir, number))

@@ -22,12 +22,14 @@ _REPLY = struct.Struct("<IIiIQQQ16s968s")
 _ROW = struct.Struct("<QQQQII16s")
 
 
-class Tensor(NamedTuple):
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    nbytes: int
+class Table(NamedTuple):
+    """A list for each column, since thousands of rows would be slow to make."""
+
+    names: list[str]
+    dtypes: list[bytes]  # padded with NULs
+    shapes: list[tuple[int, ...]]
+    offsets: list[int]
+    sizes: list[int]
 
 
 class HostMemory(mmap.mmap):
@@ -82,28 +84,29 @@ def _ask(job_dir: str, number: int) -> tuple[socket.socket, bytes, list[int]]:
     raise ShardfsError(errno.ECONNRESET, "the mount closed the connection without an answer")
 
 
-def _read_table(fd: int, count: int, extent_count: int) -> list[Tensor]:
+def _read_table(fd: int, count: int, extent_count: int) -> Table:
     with mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped:
-        table = mapped[:]
-    rows = count * _ROW.size
-    extents = struct.unpack_from(f"<{extent_count}q", table, rows)
-    names = table[rows + 8 * extent_count :]
-    return [
-        Tensor(
-            names[name : name + length].decode("utf-8", "surrogateescape"),
-            dtype.rstrip(b"\0").decode(),
-            extents[shape : shape + dims],
-            offset,
-            nbytes,
-        )
-        for offset, nbytes, name, shape, length, dims, dtype in _ROW.iter_unpack(table[:rows])
-    ]
+        rows = mapped[: count * _ROW.size]
+        extents = struct.unpack_from(f"<{extent_count}q", mapped, len(rows))
+        text = mapped[len(rows) + 8 * extent_count :]
+    words, halves = memoryview(rows).cast("Q"), memoryview(rows).cast("I")
+    offsets, sizes, starts, firsts = (words[column::7].tolist() for column in range(4))
+    lengths, dims = halves[8::14].tolist(), halves[9::14].tolist()
+    names = text.decode("utf-8", "surrogateescape").split("\0")[:-2]
+    if len(names) != count:  # a name holds a NUL
+        names = [
+            text[start : start + length].decode("utf-8", "surrogateescape")
+            for start, length in zip(starts, lengths, strict=True)
+        ]
+    dtypes = [dtype for (dtype,) in struct.iter_unpack("40x16s", rows)]
+    shapes = [extents[first : first + n] for first, n in zip(firsts, dims, strict=True)]
+    return Table(names, dtypes, shapes, offsets, sizes)
 
 
 class Rank:
     """One rank's tensor table, and its memory mapped into this process."""
 
-    tensors: list[Tensor]
+    table: Table
     memory: HostMemory | _cuda.DeviceMemory
 
     def __init__(self, job_dir: str, number: int) -> None:
@@ -131,7 +134,7 @@ class Rank:
             raise ShardfsError(errno.EPROTO, text)
         if len(fds) != 2:
             raise ShardfsError(errno.EMFILE, "no descriptor is free for the rank's memory")
-        self.tensors = _read_table(fds[0], count, extent_count)
+        self.table = _read_table(fds[0], count, extent_count)
         if kind == _KIND_CUDA:
             self.memory = _cuda.DeviceMemory(uuid, fds[1], size, lease)
         else:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import errno
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import attach
+from .. import _frameworks
 from .._errors import ShardfsError
 from .._protocol import explain_absence
 
@@ -40,7 +41,8 @@ class Job:
                 errno.ENOENT,
                 f"{self.path} has no rank with replica {replica} and tp {tp_index} on this machine",
             )
-        return [attach(self.path, rank) for rank in ranks]
+        convert = partial(_frameworks.as_torch, separate=True)  # a weight is known by its storage
+        return [_frameworks.attach(str(self.path), rank, convert) for rank in ranks]
 
 
 def merged(stages: Stages) -> dict[str, torch.Tensor]:
