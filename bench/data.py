@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
@@ -50,8 +51,13 @@ def llama_shapes(gigabytes: float) -> Shapes:
 
 
 def expert_shapes(gigabytes: float, count: int) -> Shapes:
+    """A mixture of experts, with 128 a layer."""
     rows = max(1, round(gigabytes * 1e9 / count / 2 / 512))
-    return {f"model.layers.{i // 400}.mlp.experts.{i % 400}.w": (rows, 512) for i in range(count)}
+    parts = [("down", (512, rows)), ("gate", (rows, 512)), ("up", (rows, 512))]
+    return {
+        f"model.layers.{i // 384}.mlp.experts.{i // 3 % 128}.{name}_proj.weight": shape
+        for i, (name, shape) in zip(range(count), itertools.cycle(parts))
+    }
 
 
 def _write_shard(path: Path, shapes: Shapes, seed: int) -> None:

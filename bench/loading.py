@@ -78,21 +78,26 @@ def kinds(bench: Bench, mount: Mount) -> None:
         bench.folder / "experts", data.expert_shapes(bench.gigabytes, 20_000)
     )
     data.flush(experts)
+    for _ in range(2):
+        data.cache(experts)
     with ThreadPoolExecutor() as pool:
         sums = list(pool.map(_sha256, bench.files))
     unseen = mount.load(*sums)
-    plain, split, seen, small = bench.medians(
+    plain, split, seen, small, resident = bench.medians(
         lambda: mount.load(bench.checkpoint),
         lambda: mount.load(bench.checkpoint, "tp=4", "dtype=f16"),
         lambda: mount.load(*sums),
         lambda: mount.load(experts[0].parent),
+        lambda: mount.seconds(experts[0].parent),
     )
     rate = bench.size / plain
     rate_row("plain", rate)
     rate_row("tp=4 and cast to F16", bench.size / split, rate, "plain")
     rate_row("a SHA-256 seen before", bench.size / seen, rate, "plain")
     rate_row("a SHA-256 not seen before", bench.size / unseen, rate, "plain")
-    rate_row("20,000 tensors", sum(f.stat().st_size for f in experts) / small, rate, "plain")
+    size = sum(file.stat().st_size for file in experts)
+    rate_row("20,000 tensors", size / small, rate, "plain")
+    rate_row("20,000 tensors, without attaching", size / resident, rate, "plain")
     shutil.rmtree(experts[0].parent)
 
 
@@ -140,10 +145,10 @@ def sharing(bench: Bench, mount: Mount) -> None:
 
 def others(bench: Bench, mount: Mount) -> None:
     """The installed loaders, cached. None of them hashes."""
-    data.cache(bench.files)
     ours = bench.size / bench.median(lambda: mount.load(bench.checkpoint))
     rate_row("shardfs", ours)
     with mount.job(bench.checkpoint) as (job, _):
+        (job / "ctl").write_text("verify\n")
         sums = peers.fingerprint(shardfs.attach(job))
         attaching = bench.median(lambda: peers.in_new_process(peers.attach_seconds, job))
     rates = peers.rates(bench, sums, cold=False)

@@ -45,6 +45,7 @@ def main() -> None:
         folder = Path(name)
         files = data.write_checkpoint(folder / "llama", data.llama_shapes(arguments.gigabytes))
         data.flush(files)
+        data.cache(files)  # and again below: the kernel is slow on the first two reads of a page
         bench = Bench(folder, files, arguments.gigabytes, arguments.repeats)
         with mounted(folder) as mount:
             kind = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", folder], text=True)
@@ -57,6 +58,7 @@ def main() -> None:
             for name, case in CASES.items():
                 if name in arguments.cases or not arguments.cases:
                     print(f"{name}: {case.__doc__}", flush=True)
+                    data.cache(files)
                     case(bench, mount)
         if arguments.plot:
             plot.draw(bench.rates, title, arguments.plot)

@@ -130,7 +130,7 @@ def attach_seconds(job: Path) -> float:
 
 
 def _measure(name: str, way: str, bench: Bench, cold: bool) -> tuple[float, dict[str, int]]:
-    os.environ.update(setting.split("=") for setting in way.split())
+    os.environ.update(setting.partition("=")[::2] for setting in way.split())
     loader, times = contextlib.contextmanager(PEERS[name].load), []
     torch.zeros(1, device=DEVICE)
     with loader([str(file) for file in (bench.folder / "warm").glob("*.safetensors")]):

@@ -119,9 +119,11 @@ class Expressions:
     def extreme(self, depth):
         name, function = self.random.choice([("min", torch.minimum), ("max", torch.maximum)])
         a, b = self.term(depth), self.term(0)
-        return self.applied(
-            f"{name}({a.text},{b.text})", function, function(a.plain, b.plain), a, b
-        )
+        plain = function(a.plain, b.plain)
+        if not plain.is_floating_point():
+            return self.applied(f"{name}({a.text},{b.text})", function, plain, a, b)
+        text = f"({name}({a.text},{b.text}) + 0)"  # of 0 and -0, PyTorch may give either
+        return self.applied(text, lambda x, y: function(x, y) + 0, plain, a, b)
 
     def comparison(self, depth):
         sign = self.random.choice(list(COMPARISONS))
