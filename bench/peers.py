@@ -143,6 +143,7 @@ def _measure(name: str, way: str, bench: Bench, cold: bool) -> tuple[float, dict
             times.append(time.perf_counter() - start)
             sums = fingerprint(tensors)
         del tensors
+        torch.cuda.empty_cache()  # so that each load allocates its memory, as each job does
     return statistics.median(times), sums
 
 

@@ -35,7 +35,8 @@ def box(*binds):
         sys.base_prefix,
     ]
     for variable in ("LD_LIBRARY_PATH", "PYTHONPATH"):
-        system += filter(os.path.isabs, os.environ.get(variable, "").split(":"))
+        paths = os.environ.get(variable, "").split(":")
+        system += (path for path in paths if os.path.isabs(path) and not path.startswith("/usr/"))
     shared = [word for path in (*system, CLIENT) for word in ("--ro-bind-try", path, path)]
     namespaces = [f"--unshare-{name}" for name in ("user", "pid", "ipc", "net", "uts")]
     path = os.pathsep.join(filter(None, [str(CLIENT), os.environ.get("PYTHONPATH")]))
