@@ -1,4 +1,5 @@
 import functools
+import gc
 import shutil
 import subprocess
 import sys
@@ -63,6 +64,8 @@ def emptied(mount):
     yield mount
     for job in (mount / "jobs").iterdir():
         job.rmdir()
+    if mount.resident():
+        gc.collect()  # a model's cycles can keep its tensors attached
 
 
 @pytest.fixture
