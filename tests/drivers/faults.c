@@ -29,7 +29,7 @@ static const char *role = "", *refused = "";
         static __typeof__(function) *_Atomic next;                                                 \
         if (!next)                                                                                 \
             next = (__typeof__(function) *)dlsym(RTLD_NEXT, #function);                            \
-        next;                                                                                      \
+        atomic_load(&next);                                                                        \
     })
 
 static void deny_io_uring(void)
