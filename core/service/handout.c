@@ -39,6 +39,14 @@ static void describe_rank(const struct result *result, size_t number, struct att
     }
 }
 
+void handout_anticipate(struct result *result)
+{
+    enum { MANY = 4096 };
+    for (size_t i = 0; i < result->plan.ranks.count; i++)
+        if (result->ranks[i].table_fd < 0 && result->plan.ranks.at[i].tensor_count >= MANY)
+            result->ranks[i].table_fd = make_table(&result->plan, &result->plan.ranks.at[i]);
+}
+
 int handout_prepare(struct result *result, size_t number, struct attach_reply *reply, int fds[2],
                     struct error *error)
 {

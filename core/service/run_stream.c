@@ -1,6 +1,7 @@
 /* The streaming stage of a run, up to the verdict on its shards. */
 #include <sys/socket.h>
 
+#include "core/service/handout.h"
 #include "core/service/run_state.h"
 
 static bool is_reader(const struct run *run, uint32_t device, const struct plan_shard *shard)
@@ -139,6 +140,8 @@ void run_stream(struct run *run)
             return;
         }
     }
-    if (!run->pending)
+    if (run->pending)
+        handout_anticipate(run->result);
+    else
         after_streams(run);
 }

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import gc
+import operator
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import compress, count
 from typing import Any
 
 from ._cuda import DeviceMemory
@@ -71,17 +74,17 @@ def _torch_form(stored: bytes, shape: tuple[int, ...], size: int) -> tuple[Any, 
 def _even_runs(offsets: list[int]) -> Iterator[range]:
     """Cuts the places into runs of evenly spaced offsets. A run may take every second place, as
     the experts' gate and up projections do."""
+    breaks = {}
+    for period in (1, 2):
+        steps = list(map(operator.sub, offsets[period:], offsets))
+        changed = map(operator.ne, steps[1:], steps)
+        breaks[period] = [*compress(count(period + 1), changed), len(offsets)]
     start = 0
     while start < len(offsets):
-        best, end = 1, start + 1
-        for period in (1, 2)[: len(offsets) - start - 1]:
-            at, step = start + period, offsets[start + period] - offsets[start]
-            while at < len(offsets) and offsets[at] - offsets[at - period] == step:
-                at += 1
-            if at > end:
-                best, end = period, at
-        yield from (range(start + phase, end, best) for phase in range(best))
-        start = end
+        ends = {p: at[bisect(at, start + p, hi=len(at) - 1)] for p, at in breaks.items()}
+        period = 1 if ends[1] >= ends[2] else 2
+        yield from (range(start + phase, ends[period], period) for phase in range(period))
+        start = ends[period]
 
 
 def as_torch(rank: Rank, separate: bool = False) -> dict[str, Any]:
