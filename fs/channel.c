@@ -122,6 +122,10 @@ static ssize_t send_reply(int fd, struct iovec *parts, int count, void *context)
     (void)context;
     const struct fuse_out_header *header = parts[0].iov_base;
     if (in_hand && in_hand->unique == header->unique) {
+        /* libfuse refuses a request that it cannot allocate, and a release is never sent again. */
+        if (header->error == -ENOMEM &&
+            (in_hand->opcode == FUSE_RELEASE || in_hand->opcode == FUSE_RELEASEDIR))
+            out_of_memory();
         if (in_hand->opcode == FUSE_INIT && count == 2)
             allow_shared_mappings(parts[1]);
         in_hand = NULL;
