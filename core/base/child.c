@@ -189,3 +189,12 @@ void child_stop(struct child **child)
     message_clear(&stopped->incoming);
     loop_close(&stopped->watch);
 }
+
+int send_to_parent(uint32_t type, int fd, const char *making, struct error *error)
+{
+    AUTO_CLOSE int file = fd;
+    if (file < 0)
+        return FAIL(error, -file, "cannot %s: %s", making, strerror(-file));
+    message_send(PARENT_FD, &(struct letter){type, .fds = &file, .fd_count = 1});
+    return 0;
+}

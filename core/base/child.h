@@ -30,3 +30,6 @@ pid_t spawn_role(const char *program, const char *role, const char *setting, int
 /* For a helper: names the process, and ties its life to its parent's. Changing credentials
  * undoes the tie, so call it again afterwards. */
 void enter_role(const char *role);
+/* For a helper: sends a file to its parent and closes it. A negative `fd` is the failure to make
+ * it, which becomes "cannot `making`". */
+int send_to_parent(uint32_t type, int fd, const char *making, struct error *error);

@@ -126,15 +126,6 @@ static int conclude(struct member *member, struct error *error)
     return team_share(&nodes, OPCODE_END, NULL, 0, NULL, error);
 }
 
-static int send_file(uint32_t type, int fd, struct error *error)
-{
-    AUTO_CLOSE int file = fd;
-    if (file < 0)
-        return FAIL(error, -file, "cannot store the job's plan: %s", strerror(-file));
-    message_send(PARENT_FD, &(struct letter){type, .fds = &file, .fd_count = 1});
-    return 0;
-}
-
 static int send_plan(struct error *error)
 {
     for (size_t line = 0; line < manifest.lets.count; line++) {
@@ -154,8 +145,9 @@ static int send_plan(struct error *error)
              (struct plan_rank){like->number, like->tp, like->pp, like->replica, like->device});
         TRY(program_place(&members[i].program, &plan, &script, error));
     }
-    TRY(send_file(CREW_SCRIPT, sealed_file("shardfs-script", script.data, script.size), error));
-    return send_file(CREW_PLAN, plan_seal(&plan), error);
+    TRY(send_to_parent(CREW_SCRIPT, sealed_file("shardfs-script", script.data, script.size),
+                       "store the job's script", error));
+    return send_to_parent(CREW_PLAN, plan_seal(&plan), "store the job's plan", error);
 }
 
 static int receive(struct message *message, struct error *error)

@@ -74,15 +74,6 @@ static int make_plan(const struct devices *devices, struct error *error)
                         error);
 }
 
-static int send_file(uint32_t type, int fd, const char *making, struct error *error)
-{
-    AUTO_CLOSE int file = fd;
-    if (file < 0)
-        return FAIL(error, -file, "cannot %s: %s", making, strerror(-file));
-    message_send(PARENT_FD, &(struct letter){type, .fds = &file, .fd_count = 1});
-    return 0;
-}
-
 static void *serve_feed(void *argument)
 {
     AUTO_CLOSE int socket = (int)(intptr_t)argument;
@@ -114,13 +105,13 @@ static int serve(struct error *error)
     TRY(make_plan(&asked->devices, error));
     TRY(start_detached_thread(receive_feeds, NULL, error));
     if (script.size)
-        TRY(send_file(OPENER_SCRIPT, sealed_file("shardfs-script", script.data, script.size),
-                      "store the job's script", error));
-    TRY(send_file(OPENER_PLAN, plan_seal(&plan), "store the job's plan", error));
+        TRY(send_to_parent(OPENER_SCRIPT, sealed_file("shardfs-script", script.data, script.size),
+                           "store the job's script", error));
+    TRY(send_to_parent(OPENER_PLAN, plan_seal(&plan), "store the job's plan", error));
     if (manifest.op != OP_LOAD)
         return 0;
-    return send_file(OPENER_COMPANIONS, companions_pack(&view, folder),
-                     "copy the checkpoint's config and tokenizer files", error);
+    return send_to_parent(OPENER_COMPANIONS, companions_pack(&view, folder),
+                          "copy the checkpoint's config and tokenizer files", error);
 }
 
 int opener_main(void)

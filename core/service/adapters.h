@@ -69,3 +69,7 @@ void adapters_check_settled(void);
 void adapters_restore(void);
 /* Starts the workers of the restored adapters. */
 void adapters_resume(void);
+
+/* For adapter_table.c. The second brings all that depends on the adapters into line with them. */
+void adapter_mark_lost(struct adapter *adapter, const char *reason);
+void adapters_propagate(void);

@@ -306,3 +306,21 @@ def test_a_mount_without_a_key_refuses(host, model):
             model[0], "replicas=2", "nodes=2", "node=0", f"rendezvous=127.0.0.1:{PORT}", "run"
         )
     assert "--cluster-key" in job.error
+
+
+def test_replicas_share_the_reading_of_a_lora_and_then_compute(cluster, tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    a, b, down, up = (
+        torch.randint(-3, 4, shape, generator=generator).float()
+        for shape in [(300, 64), (300, 64), (2, 64), (300, 2)]
+    )
+    files = [save(tmp_path / name, {f"{name}.weight": it}) for name, it in {"a": a, "b": b}.items()]
+    adapter = save(tmp_path / "lora", {"a.lora_A.weight": down, "a.lora_B.weight": up})
+    (adapter / "m.safetensors").rename(adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 4}')
+    loads = cluster.grow(2).run(*files, f"lora={adapter}", "replicas=2", name="in")
+    for node, job in enumerate(loads):
+        assert_same(rank(job.done(), node), {"a.weight": a + 2 * up @ down, "b.weight": b})
+    assert {shard["node"] for shard in loads[0].result["shards"]} == {0, 1}
+    for node, job in enumerate(cluster.run("op=compute", "let y = {in:a.weight} - {in:b.weight}")):
+        assert_same(rank(job.done(), node), {"y": a + 2 * up @ down - b})
