@@ -71,5 +71,5 @@ def cold_others(bench: Bench, mount: Mount) -> None:
         sums = peers.fingerprint(tensors)
         del tensors
     rate_row("shardfs", ours)
-    for name, rate in peers.rates(bench, sums, cold=True).items():
+    for name, rate in peers.rates(bench, sums, cold=True):
         rate_row(name, rate, ours, "shardfs")

@@ -35,21 +35,29 @@ for start, seconds in times:
 
 
 class PinnedCopy:
-    """The limit: a copy from pinned memory to the GPU, or within host memory."""
+    """The limit: a copy from pinned memory to the GPU, or within host memory.
 
-    size = 4 << 30
+    Some machines feed the bus faster from the CPU's cache than from memory, so the faster of a
+    large buffer and a small, freshly written one counts."""
+
+    size = 2 << 30
 
     def __init__(self) -> None:
-        source = torch.randint(0, 1 << 62, (1 << 27,)).view(torch.uint8)
-        self.source = source if peers.DEVICE == "cpu" else source.pin_memory()
-        self.target = self.source.to(peers.DEVICE, copy=True)
+        on_gpu = peers.DEVICE != "cpu"
+        sizes = (1 << 30, 32 << 20) if on_gpu else (1 << 30,)
+        self.sources = [torch.ones(size, dtype=torch.uint8, pin_memory=on_gpu) for size in sizes]
+        self.target = self.sources[0].to(peers.DEVICE, copy=True)
 
-    def seconds(self) -> float:
-        start = time.perf_counter()
-        for _ in range(self.size // len(self.source)):
-            self.target.copy_(self.source, non_blocking=True)
+    def _seconds(self, source: torch.Tensor) -> float:
+        source.numpy()[:] += 1
+        target, start = self.target[: len(source)], time.perf_counter()
+        for _ in range(self.size // len(source)):
+            target.copy_(source, non_blocking=True)
         peers.synchronize()
         return time.perf_counter() - start
+
+    def seconds(self) -> float:
+        return min(map(self._seconds, self.sources))
 
 
 def load(bench: Bench, mount: Mount) -> None:
@@ -151,12 +159,12 @@ def others(bench: Bench, mount: Mount) -> None:
         (job / "ctl").write_text("verify\n")
         sums = peers.fingerprint(shardfs.attach(job))
         attaching = bench.median(lambda: peers.in_new_process(peers.attach_seconds, job))
-    rates = peers.rates(bench, sums, cold=False)
-    for name, rate in rates.items():
+    bench.rates["shardfs"] = ours
+    for name, rate in peers.rates(bench, sums, cold=False):
+        bench.rates[name] = rate
         rate_row(name, rate, ours, "shardfs")
-    bench.rates |= rates | {"shardfs": ours}
-    if "safetensors" in rates:
-        plain = bench.size / rates["safetensors"]
+    if "safetensors" in bench.rates:
+        plain = bench.size / bench.rates["safetensors"]
         row(
             "a new process attaches",
             f"{attaching * 1e3:.2f} ms",

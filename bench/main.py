@@ -16,6 +16,7 @@ from daemon import mounted
 from digests import digest
 from disk import cold, cold_others
 from loading import host, kinds, load, others, sharing
+from peers import PEERS
 from report import Bench
 
 # Those that empty the page cache come last.
@@ -35,6 +36,9 @@ def main() -> None:
         "--gigabytes", type=float, default=8, help="the least size of the checkpoint"
     )
     parser.add_argument("--repeats", type=int, default=5, help="runs to take the median of")
+    parser.add_argument(
+        "--peer", action="append", default=[], choices=PEERS, help="only this loader"
+    )
     parser.add_argument("--plot", type=Path, help="an SVG file for the rates of load and others")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():
@@ -46,7 +50,7 @@ def main() -> None:
         files = data.write_checkpoint(folder / "llama", data.llama_shapes(arguments.gigabytes))
         data.flush(files)
         data.cache(files)  # and again below: the kernel is slow on the first two reads of a page
-        bench = Bench(folder, files, arguments.gigabytes, arguments.repeats)
+        bench = Bench(folder, files, arguments.gigabytes, arguments.repeats, arguments.peer)
         with mounted(folder) as mount:
             kind = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", folder], text=True)
             title = (

@@ -135,8 +135,11 @@ def _measure(name: str, way: str, bench: Bench, cold: bool) -> tuple[float, dict
     torch.zeros(1, device=DEVICE)
     with loader([str(file) for file in (bench.folder / "warm").glob("*.safetensors")]):
         synchronize()
+    if not cold:
+        data.cache(bench.files)
     for _ in range(1 if cold else min(bench.repeats, 3)):
-        (data.evict if cold else data.cache)(bench.files)
+        if cold:
+            data.evict(bench.files)
         start = time.perf_counter()
         with loader([str(file) for file in bench.files]) as tensors:
             synchronize()
@@ -147,14 +150,16 @@ def _measure(name: str, way: str, bench: Bench, cold: bool) -> tuple[float, dict
     return statistics.median(times), sums
 
 
-def rates(bench: Bench, sums: dict[str, int], cold: bool) -> dict[str, float]:
+def rates(bench: Bench, sums: dict[str, int], cold: bool) -> Iterator[tuple[str, float]]:
     """Of the loaders that are installed. Each must give the tensors that have these sums."""
     if not (bench.folder / "warm").exists():
         data.write_checkpoint(bench.folder / "warm", data.expert_shapes(0.1, 16))
-    found: dict[str, float] = {}
     for name, peer in PEERS.items():
+        if bench.peers and name not in bench.peers:
+            continue
         if not importlib.util.find_spec(peer.module) or (peer.needs_gpu and DEVICE == "cpu"):
             continue
+        times = []
         for way in peer.cold if cold else peer.cached:
             try:
                 seconds, theirs = in_new_process(_measure, name, way, bench, cold)
@@ -163,5 +168,6 @@ def rates(bench: Bench, sums: dict[str, int], cold: bool) -> dict[str, float]:
                 continue
             if theirs != sums:
                 raise SystemExit(f"{name} and shardfs loaded different tensors")
-            found[name] = max(found.get(name, 0), bench.size / seconds)
-    return found
+            times.append(seconds)
+        if times:
+            yield name, bench.size / min(times)

@@ -16,6 +16,7 @@ class Bench:
     files: list[Path]
     gigabytes: float
     repeats: int
+    peers: list[str]  # empty for all
     rates: dict[str, float] = field(default_factory=dict)  # of the cached load, for the plot
 
     @property
