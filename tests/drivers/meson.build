@@ -14,6 +14,8 @@ shared_library(
   override_options: ['b_sanitize=none'],
 )
 
+shared_library('memcheck', 'memcheck.c', include_directories: top, override_options: ['b_sanitize=none'])
+
 umockdev = dependency('umockdev-1.0', required: false)
 if umockdev.found()
   executable('testbed', 'testbed.c', dependencies: umockdev)
