@@ -82,7 +82,7 @@ struct cu_access {
     X(cuDeviceGetPCIBusId, char *, int, cu_device)                                                 \
     X(cuCtxSetCurrent, cu_context)                                                                 \
     X(cuModuleLoadData, cu_module *, const void *)                                                 \
-    X(cuModuleUnload, cu_module) \
+    X(cuModuleUnload, cu_module)                                                                   \
     X(cuModuleGetFunction, cu_function *, cu_module, const char *)                                 \
     X(cuLaunchKernel, cu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,     \
       unsigned, cu_stream, void **, void **)                                                       \

@@ -64,8 +64,8 @@ static int plan_reduction(struct team *team, struct collective *step, struct off
     return 0;
 }
 
-static int plan_gather(struct team *team, struct collective *step, const struct offer *all, uint32_t dim,
-                       struct offer *result, struct error *error)
+static int plan_gather(struct team *team, struct collective *step, const struct offer *all,
+                       uint32_t dim, struct offer *result, struct error *error)
 {
     uint64_t start = 0;
     result->shape[dim] = 0;
@@ -100,15 +100,17 @@ static int read_counts(const struct program *program, const struct expr *counts,
                       (value->dtype != DTYPE_I64 && value->dtype != DTYPE_I32)))
         return FAIL(error, ENOTSUP,
                     "its counts decide the result's shape, so they must be a tensor of a finished "
-                    "job, or full(N,%u)", members);
+                    "job, or full(N,%u)",
+                    members);
     AUTO_FREE void *raw = NEW(int64_t, members);
     if (!constant)
         TRY(region_download(program->team->runtime,
                             (struct region){program->memories[value->memory], value->offset},
                             value->bytes, raw, error));
     for (uint32_t i = 0; i < members; i++) {
-        int64_t count = constant ? (int64_t)counts->constant
-                        : value->dtype == DTYPE_I64 ? ((int64_t *)raw)[i] : ((int32_t *)raw)[i];
+        int64_t count = constant                    ? (int64_t)counts->constant
+                        : value->dtype == DTYPE_I64 ? ((int64_t *)raw)[i]
+                                                    : ((int32_t *)raw)[i];
         if (count < 0)
             return FAIL(error, EINVAL, "one of its counts is negative");
         out[i] = (uint64_t)count;
@@ -211,7 +213,8 @@ int build_collective(const struct call *call, struct expr **value, struct error 
         TRY(expr_integer(call->arguments[1], "its second argument", &number, error));
     }
     TRY(plan_collective(program, &collective, input, number, counts, &output, error));
-    step_new(program, 0, &(struct shape){0})->collective = duplicate(&collective, sizeof(collective));
+    step_new(program, 0, &(struct shape){0})->collective =
+        duplicate(&collective, sizeof(collective));
     step_use(program, output);
     step_use(program, input);
     if (collective.rows > 1) {

@@ -39,7 +39,8 @@ int build_arithmetic(const struct call *call, struct expr **value, struct error 
         TRY(check_ordered(dtype, error));
     if (dtype == DTYPE_BOOL && (operation == DO_subtract || operation == DO_negate))
         return refuse(dtype, "for \"not x\", write x == 0", error);
-    enum dtype result = operation != DO_abs || dtype_kind(dtype) != KIND_COMPLEX ? dtype : DTYPE_F64;
+    enum dtype result =
+        operation != DO_abs || dtype_kind(dtype) != KIND_COMPLEX ? dtype : DTYPE_F64;
     TRY(apply(call, operation, 0, dtype, result, value, error));
     if (result != dtype && dtype == DTYPE_C64)
         *value = expr_widen(call->program, *value, DTYPE_F32);

@@ -21,7 +21,7 @@ static struct binding *find(const struct scope *scope, const char *name)
 
 static void define(struct scope *scope, struct binding wanted)
 {
- struct binding *binding = find(scope, wanted.name);
+    struct binding *binding = find(scope, wanted.name);
     if (!binding) {
         binding = *PUSH(scope->bindings, NEW(struct binding, 1));
         binding->name = format("%s", wanted.name);
@@ -29,7 +29,7 @@ static void define(struct scope *scope, struct binding wanted)
             out_of_memory();
     }
     binding->value = wanted.value;
-binding->line = wanted.line;
+    binding->line = wanted.line;
 }
 
 static struct scope *add_scope(struct program *program, const char *job)
@@ -61,8 +61,10 @@ void program_add_operand(struct program *program, const char *job, const struct 
     for (uint32_t i = 0; i < plan->ranks.at[rank].tensor_count; i++) {
         const struct plan_tensor *tensor = &plan->tensors.at[plan->ranks.at[rank].first_tensor + i];
         struct value value = {tensor->dtype, tensor->dims, (uint64_t *)plan_shape(plan, tensor),
-                              tensor->bytes, memory, tensor->offset, .placed = true};
-        define(scope, (struct binding){plan_text(plan, tensor->name), duplicate(&value, sizeof(value))});
+                              tensor->bytes, memory,       tensor->offset,
+                              .placed = true};
+        define(scope,
+               (struct binding){plan_text(plan, tensor->name), duplicate(&value, sizeof(value))});
     }
 }
 

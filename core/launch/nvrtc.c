@@ -61,7 +61,8 @@ int nvrtc_compile(struct cuda_runtime *cuda, const char *source, struct buffer *
     AUTO_FREE char *architecture = format("--gpu-architecture=sm_%d%d", major, minor);
 
     void *program;
-    int result = nvrtc.nvrtcCreateProgram(&program, source, "formula.cu", COUNT(texts), texts, paths);
+    int result =
+        nvrtc.nvrtcCreateProgram(&program, source, "formula.cu", COUNT(texts), texts, paths);
     if (result)
         return FAIL(error, ENOTSUP, "NVRTC failed with %s", nvrtc.nvrtcGetErrorString(result));
     result = build(&nvrtc, program, architecture, image, error);

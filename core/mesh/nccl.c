@@ -93,7 +93,8 @@ bool nccl_can_reduce(enum dtype dtype)
 static int pointer_to(const struct team *team, struct region region, struct slice slice,
                       uint64_t *address, struct error *error)
 {
-    return region_pointer(team->runtime, region_after(region, slice.start), slice.count, address, error);
+    return region_pointer(team->runtime, region_after(region, slice.start), slice.count, address,
+                          error);
 }
 
 /* NCCL's own all-to-all and all-gather take equal counts only. */
@@ -141,7 +142,8 @@ int nccl_reduce(struct team *team, enum opcode opcode, enum dtype dtype, struct 
         size_t count = slices[root].count / width;
         TRY(pointer_to(team, from, slices[root], &source, error));
         if (scatters)
-            NCCL(ncclReduce, source, target, count, type, operation, root, team->communicator, NULL);
+            NCCL(ncclReduce, source, target, count, type, operation, root, team->communicator,
+                 NULL);
         else
             NCCL(ncclAllReduce, source, target, count, type, operation, team->communicator, NULL);
     }

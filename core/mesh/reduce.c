@@ -55,7 +55,7 @@ static reducer *const reducers[DTYPE_LIMIT] = {
     [DTYPE_U16] = reduce_u16,   [DTYPE_I16] = reduce_i16,   [DTYPE_U32] = reduce_u32,
     [DTYPE_I32] = reduce_i32,   [DTYPE_U64] = reduce_u64,   [DTYPE_I64] = reduce_i64,
     [DTYPE_F16] = reduce_f16,   [DTYPE_BF16] = reduce_bf16, [DTYPE_F32] = reduce_f32,
-    [DTYPE_F64] = reduce_f64,   [DTYPE_C64] = reduce_f32, [DTYPE_C128] = reduce_f64,
+    [DTYPE_F64] = reduce_f64,   [DTYPE_C64] = reduce_f32,   [DTYPE_C128] = reduce_f64,
 };
 
 bool can_reduce(enum dtype dtype, bool maximum)
@@ -66,5 +66,6 @@ bool can_reduce(enum dtype dtype, bool maximum)
 void reduce(enum dtype dtype, bool maximum, const void *const *inputs, size_t input_count,
             size_t count, void *out)
 {
-    reducers[dtype](maximum, inputs, input_count, dtype_kind(dtype) == KIND_COMPLEX ? 2 * count : count, out);
+    reducers[dtype](maximum, inputs, input_count,
+                    dtype_kind(dtype) == KIND_COMPLEX ? 2 * count : count, out);
 }

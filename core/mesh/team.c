@@ -116,7 +116,7 @@ static int send_round(struct team *team, struct frame_header header, uint64_t wi
         if (part.count && (part.start != held.start || part.count != held.count)) {
             buffer_cut(&data, 0);
             TRY(region_download(team->runtime, region_after(from, part.start), part.count,
-                                                 buffer_extend(&data, part.count), error));
+                                buffer_extend(&data, part.count), error));
             held = part;
         }
         header.count = part.count / width;
@@ -135,7 +135,7 @@ static int send_round(struct team *team, struct frame_header header, uint64_t wi
 
 struct landing {
     struct runtime *runtime;
- struct region to;
+    struct region to;
 };
 
 static int land(void *context, const void *bytes, uint64_t count, struct error *error)
@@ -163,7 +163,8 @@ static int move_on_frames(struct team *team, struct frame_header header, struct 
                                    error));
             struct slice part = this_round(team, receives[member], done);
             TRY(decode_typed(payload.data, payload.data_bytes, part.count, 1, land,
-                             &(struct landing){team->runtime, region_after(to, part.start)}, error));
+                             &(struct landing){team->runtime, region_after(to, part.start)},
+                             error));
         }
     }
     return 0;
@@ -211,8 +212,8 @@ static int reduce_round(struct team *team, struct frame_header header, struct la
         }
     if (result == 0 && count) {
         AUTO_FREE void *reduced = reallocate(NULL, bytes, 1);
-        reduce(header.element == ELEMENT_C128 ? DTYPE_C128 : header.element - 1, header.opcode == OPCODE_ALL_REDUCE_MAX, inputs, members, count,
-               reduced);
+        reduce(header.element == ELEMENT_C128 ? DTYPE_C128 : header.element - 1,
+               header.opcode == OPCODE_ALL_REDUCE_MAX, inputs, members, count, reduced);
         result = land(&at, reduced, bytes, error);
     }
     for (uint32_t member = 0; member < members; member++)
@@ -233,8 +234,10 @@ int team_reduce(struct team *team, enum opcode opcode, enum dtype dtype, struct 
     for (uint64_t done = 0; done < slices[0].count;
          done += round_size(team)) { /* the first is the largest */
         TRY(send_round(team, header, width, from, slices, done, error));
-        TRY(reduce_round(team, header, (struct landing){team->runtime, region_after(to, MIN(done, slices[team->me].count))},
-                         this_round(team, slices[team->me], done).count / width, error));
+        TRY(reduce_round(
+            team, header,
+            (struct landing){team->runtime, region_after(to, MIN(done, slices[team->me].count))},
+            this_round(team, slices[team->me], done).count / width, error));
     }
     return 0;
 }

@@ -22,8 +22,10 @@ unsigned dtype_bits(enum dtype dtype)
 
 enum dtype_kind dtype_kind(enum dtype dtype)
 {
-    return dtype == DTYPE_BOOL ? KIND_BOOL : dtype <= DTYPE_I64 ? KIND_INTEGER
-           : dtype == DTYPE_C64 || dtype == DTYPE_C128 ? KIND_COMPLEX : KIND_FLOAT;
+    return dtype == DTYPE_BOOL                         ? KIND_BOOL
+           : dtype <= DTYPE_I64                        ? KIND_INTEGER
+           : dtype == DTYPE_C64 || dtype == DTYPE_C128 ? KIND_COMPLEX
+                                                       : KIND_FLOAT;
 }
 
 enum dtype dtype_named(const char *name, size_t length)
