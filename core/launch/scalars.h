@@ -121,8 +121,8 @@ INTEGER(U64, a)
     BINARY(subtract, Type, Type, a - b) \
     BINARY(multiply, Type, Type, a * b) \
     BINARY(divide, Type, Type, a / b) \
-    BINARY(min, Type, Type, (b < a) | (b != b) ? b : a) \
-    BINARY(max, Type, Type, (b > a) | (b != b) ? b : a) \
+    BINARY(min, Type, Type, ((b < a) | (b != b)) ? b : a) \
+    BINARY(max, Type, Type, ((b > a) | (b != b)) ? b : a) \
     TERNARY(fma, Type, Type, fma##f(a, b, c))
 FLOAT(F32, f)
 FLOAT(F64, )
