@@ -343,3 +343,25 @@ def test_faults_are_found_before_anything_is_launched(host, tmp_path, text, phra
     except OSError:
         assert job.state == "draft"
     assert job.error.startswith("line 3") and phrase in job.error
+
+
+def test_the_limit_on_operand_jobs(host):
+    for number in range(201):
+        host.job(f"in{number}").write("op=compute", f"let x = {number}", "run").done()
+    lets = ["let y = 0", *(f"let y = {{:y}} + {{in{number}:x}}" for number in range(201))]
+    assert rank(host.run("op=compute", *lets[:-1]).done())["y"] == sum(range(200))
+    job = host.job()
+    with pytest.raises(OSError):
+        job.write("op=compute", *lets, "run")
+    assert "line 203: the operands are above the limit of 200 jobs" in job.error
+
+
+def test_a_result_and_its_use_as_an_operand_outlast_the_server(start, tmp_path):
+    mount = start("--host-adapters", "1")
+    load(mount, tmp_path, {"x": numbers(5)})
+    job = mount.job("twice").write("op=compute", "let x = 2 * {in:x}", "run").done()
+    before = job.result
+    mount.kill_server()
+    (mount / "jobs/in").rmdir()
+    assert job.result == before and before["kernel_seconds"] > 0
+    assert torch.equal(rank(compute(mount, {"x": "{twice:x} + 1"}))["x"], 2 * numbers(5) + 1)

@@ -178,3 +178,10 @@ def test_a_folder_that_is_no_adapter(host, tmp_path):
     assert "takes the adapter's folder" in host.run(base, f"{option}/adapter_config.json").failure()
     (tmp_path / "lora/adapter_model.safetensors").rename(tmp_path / "lora/adapter_model.bin")
     assert "PyTorch" in host.run(base, option).failure()
+
+
+def test_the_limit_on_ranks(host, tmp_path):
+    lines, merged = handmade(tmp_path)
+    job = host.run(*lines, "replicas=120").done()
+    torch.testing.assert_close(rank(job, 119)["fc.weight"], merged)
+    assert "limit of 120 ranks" in host.run(*lines, "replicas=121").failure()
