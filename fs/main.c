@@ -30,7 +30,9 @@ int main(int argc, char **argv)
     for (size_t i = 0; argc == 2 && starts_with(argv[1], ROLE_OPTION) && i < COUNT(roles); i++)
         if (equal(argv[1] + strlen(ROLE_OPTION), roles[i].name)) {
             enter_role(roles[i].name);
-            return roles[i].run();
+            /* Exit handlers would run beside the role's other threads, and race with the kill
+             * that its parent sends or causes. */
+            _exit(roles[i].run());
         }
 
     /* A descriptor of the caller's would stay open for as long as the mount does. */

@@ -113,7 +113,7 @@ int server_main(void)
     int fuse;
     if (receive_request(&fuse, &error) < 0 || restore(fuse, &error) < 0) {
         tell_failure(&error);
-        _exit(EXIT_FAILURE);
+        return EXIT_FAILURE;
     }
     tell_keeper(SERVER_RESTORED);
     resume();

@@ -237,7 +237,7 @@ int worker_main(void)
     for (;;) {
         AUTO_FREE struct task *task = NEW(struct task, 1);
         if (message_receive(PARENT_FD, &task->request) < 0)
-            _exit(EXIT_SUCCESS);
+            return EXIT_SUCCESS;
         const struct message_header *header = &task->request.header;
         if (header->type < COUNT(handlers)) {
             start(TAKE(task));

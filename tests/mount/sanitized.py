@@ -20,23 +20,39 @@ def start_with_leak_checks(mount, *options, env=None, **settings):
     start(mount, *options, env=env, **settings)
 
 
+def is_stopped(pid):
+    return "(stopped)" in Path(f"/proc/{pid}/status").read_text()
+
+
 def check_for_leaks(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    caught = int(status.split("SigCgt:")[1].split()[0], 16) >> (signal.SIGRTMIN - 1) & 1
-    if not caught or "(stopped)" in status:
-        return
-    answers = []
-    signal.signal(signal.SIGRTMIN, lambda *_: answers.append(pid))
-    os.kill(pid, signal.SIGRTMIN)
-    until(lambda: answers or not is_alive(pid), 120)
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_text()
+        caught = int(status.split("SigCgt:")[1].split()[0], 16) >> (signal.SIGRTMIN - 1) & 1
+        if not caught or is_stopped(pid):
+            return
+        answers = []
+        signal.signal(signal.SIGRTMIN, lambda *_: answers.append(pid))
+        os.kill(pid, signal.SIGRTMIN)
+        until(lambda: answers or not is_alive(pid), 120)
+
+
+def check_helpers_for_leaks(mount, server):
+    """The server is held, since a helper that it killed during its check would file a report."""
+    os.kill(server, signal.SIGSTOP)
+    try:
+        until(lambda: is_stopped(server) or not is_alive(server))
+        for pid in mount.processes("worker") + mount.processes("monitor"):
+            check_for_leaks(pid)
+    finally:
+        os.kill(server, signal.SIGCONT)
 
 
 def stop_after_leak_checks(mount):
     try:
-        for role in ("server", "worker", "monitor"):
-            for pid in mount.processes(role):
-                with contextlib.suppress(OSError):
-                    check_for_leaks(pid)
+        for server in mount.processes("server"):
+            check_for_leaks(server)
+            with contextlib.suppress(OSError):
+                check_helpers_for_leaks(mount, server)
     finally:
         stop(mount)
 

@@ -10,6 +10,7 @@ import random
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -411,3 +412,21 @@ def test_records_of_another_version_are_refused(start, installed, model):
         mount.restart()
     assert "records are of version 99" in text(mount / "error")
     assert job.tensors() == ck.read(model)
+
+
+@pytest.mark.parametrize("role", ["server", "worker", "opener", "probe", "monitor", "binder"])
+def test_an_orphan_runs_no_exit_handlers(role):
+    """They would run beside its other threads, and be cut short by the kill that follows."""
+    ours, theirs = socket.socketpair()
+    ours.close()
+    with theirs:
+        orphan = run(
+            "sh",
+            "-c",
+            f'LD_DEBUG=files exec "$0" --role={role} 3<&0',
+            BUILD / "shardfs",
+            stdin=theirs,
+        )
+    assert orphan.returncode in (0, 1), orphan.stderr
+    assert "calling init" in orphan.stderr
+    assert "calling fini" not in orphan.stderr
