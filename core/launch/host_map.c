@@ -13,7 +13,7 @@ struct strip {
 struct mapping_work {
     const struct launch *launch;
     const uint64_t *addresses;
-    const atomic_bool *cancelled;
+    const struct launcher *launcher;
     uint64_t elements;
 };
 
@@ -99,18 +99,13 @@ static void values_free(struct values *values)
     free(values->settled);
 }
 
-static bool is_cancelled(const struct mapping_work *work)
-{
-    return work->cancelled && *work->cancelled;
-}
-
 static void map_strips(void *context, uint64_t first, uint64_t end)
 {
     const struct mapping_work *work = context;
     SCOPED(values_free) struct values values = values_for(work);
     const enum dtype dtype = work->launch->views->dtype;
     const uint64_t width = dtype_bits(dtype) / 8, page = (uint64_t)getpagesize();
-    for (uint64_t strip = first; strip < end && !is_cancelled(work); strip++) {
+    for (uint64_t strip = first; strip < end && !is_cancelled(work->launcher); strip++) {
         uint64_t start = strip * STRIP, out = work->addresses[0] + start * width;
         size_t count = MIN(work->elements - start, STRIP);
         /* One call that makes many pages is much cheaper than a fault for each. */
@@ -140,7 +135,7 @@ static void reduce_parts(void *context, uint64_t first, uint64_t end)
             if (done)
                 join(&joined, &totals, strip, NULL, count);
             memcpy(&totals, done ? &joined : strip, count * width);
-            if (is_cancelled(work))
+            if (is_cancelled(work->launcher))
                 return;
         }
         for (size_t count = MIN(range.count, STRIP), half; (half = count / 2); count -= half) {
@@ -157,7 +152,7 @@ int host_map(struct launcher *launcher, const struct launch *launch, const uint6
              struct error *error)
 {
     (void)error;
-    struct mapping_work work = {launch, addresses, launcher->cancelled, launch_elements(launch)};
+    struct mapping_work work = {launch, addresses, launcher, launch_elements(launch)};
     uint64_t traffic = work.elements * launch->is.node_count;
     if (launch->is.reduction)
         in_parallel(launch->is.parts, traffic, reduce_parts, &work);

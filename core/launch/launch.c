@@ -81,8 +81,7 @@ static int run_product(struct launcher *launcher, const struct launch *launch,
     uint64_t batches = 1;
     for (uint32_t dim = 0; dim < m; dim++)
         batches *= shape[dim];
-    for (uint64_t batch = 0; batch < batches && !(launcher->cancelled && *launcher->cancelled);
-         batch++) {
+    for (uint64_t batch = 0; batch < batches && !is_cancelled(launcher); batch++) {
         uint64_t at[3] = {addresses[0], addresses[1], addresses[2]}, rest = batch;
         for (uint32_t dim = m; dim-- > 0; rest /= shape[dim])
             for (size_t i = 0; i < COUNT(at); i++)

@@ -68,6 +68,11 @@ struct launcher {
     uint32_t compiled;            /* kernels, so far */
 };
 
+static inline bool is_cancelled(const struct launcher *launcher)
+{
+    return launcher->cancelled && *launcher->cancelled;
+}
+
 /* Checks the views, loads libraries and compiles, but runs nothing. */
 int launch_prepare(struct launcher *launcher, const struct launch *launch, struct error *error);
 /* The work may still be under way when this returns. -EIO means that the device has failed. */

@@ -44,7 +44,7 @@ static int walk(struct launcher *launcher, const char *at, size_t size,
                 int (*step)(struct launcher *, const struct launch *, struct error *),
                 struct error *error)
 {
-    for (const char *end = at + size; at < end && !(launcher->cancelled && *launcher->cancelled);) {
+    for (const char *end = at + size; at < end && !is_cancelled(launcher);) {
         struct launch launch;
         memcpy(&launch.is, at, sizeof(launch.is));
         at += sizeof(launch.is);
@@ -54,7 +54,7 @@ static int walk(struct launcher *launcher, const char *at, size_t size,
         ARRAYS(POINT)
         TRY(step(launcher, &launch, error));
     }
-    return launcher->cancelled && *launcher->cancelled ? FAIL(error, ECANCELED, "cancelled") : 0;
+    return is_cancelled(launcher) ? FAIL(error, ECANCELED, "cancelled") : 0;
 }
 
 int script_prepare(struct launcher *launcher, const void *launches, size_t size,

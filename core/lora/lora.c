@@ -52,11 +52,6 @@ static const struct stored_tensor *find_target(const struct catalog *checkpoint,
     return found;
 }
 
-static bool is_plain_float(enum dtype dtype)
-{
-    return dtype_kind(dtype) == KIND_FLOAT && dtype_bits(dtype) >= 16;
-}
-
 static int assign(struct lora *lora, const struct stored_tensor *tensor,
                   const struct catalog *checkpoint, struct error *error)
 {
@@ -71,7 +66,7 @@ static int assign(struct lora *lora, const struct stored_tensor *tensor,
                     "tensor '%s' is for '%s', which the checkpoint lacks; the adapter may be for "
                     "another model, or that weight quantised, or tied to another",
                     name, wanted);
-    if (!is_plain_float(tensor->dtype) || !is_plain_float(target->dtype))
+    if (!dtype_is_plain_float(tensor->dtype) || !dtype_is_plain_float(target->dtype))
         return FAIL(error, ENOTSUP, "merging '%s', which is %s, into %s is not supported", name,
                     dtype_name(tensor->dtype), dtype_name(target->dtype));
     const struct stored_tensor **slot =

@@ -1,4 +1,3 @@
-/* How checkpoints lie on disk: folders, indexes, and what Hugging Face downloads leave. */
 #include "core/opener/layout.h"
 
 #include "core/base/text.h"

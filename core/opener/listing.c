@@ -4,6 +4,7 @@
 
 #include "core/base/text.h"
 #include "core/manifest/slips.h"
+#include "core/opener/layout.h"
 #include "core/route/share.h"
 
 struct known_file {

@@ -34,8 +34,3 @@ void shard_fail(struct plan *plan, uint32_t shard, const char *cause);
 
 /* A directory, for op=digest and format=raw: every file below it. */
 void list_tree(struct listing *listing, const char *path);
-/* A directory or an index, for a load: the checkpoint's shards. */
-void list_checkpoint(struct listing *listing, const char *path);
-void list_index(struct listing *listing, const char *path);
-/* Expects of a shard the SHA-256 that a Hugging Face download recorded. */
-void expect_hub_sum(struct listing *listing, uint32_t shard);

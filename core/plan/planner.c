@@ -114,9 +114,8 @@ struct layout {
 
 static enum dtype resident_dtype(const struct manifest *manifest, enum dtype stored)
 {
-    bool is_float =
-        stored == DTYPE_F64 || stored == DTYPE_F32 || stored == DTYPE_F16 || stored == DTYPE_BF16;
-    return is_float && manifest->dtype != DTYPE_COUNT ? manifest->dtype : stored;
+    return dtype_is_plain_float(stored) && manifest->dtype != DTYPE_COUNT ? manifest->dtype
+                                                                          : stored;
 }
 
 static int fill_rank(struct layout *layout, struct coordinates at, struct plan *plan,

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 
 #include "core/service/door.h"
+#include "core/service/permission.h"
 #include "core/service/run_state.h"
 #include "core/service/settings.h"
 
@@ -240,7 +241,7 @@ static int check_cluster(const struct manifest *manifest, const struct caller *c
 {
     if (manifest->mesh.nodes > 1 && !settings.has_cluster_key)
         return FAIL(error, EINVAL, "nodes= needs a mount that was started with --cluster-key");
-    if (manifest->mesh.nodes > 1 && caller->uid != geteuid())
+    if (manifest->mesh.nodes > 1 && !owns_mount(caller->uid))
         return FAIL(error, EACCES, "only the mount's owner may run a job across nodes");
     return 0;
 }

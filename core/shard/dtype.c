@@ -28,6 +28,11 @@ enum dtype_kind dtype_kind(enum dtype dtype)
                                                        : KIND_FLOAT;
 }
 
+bool dtype_is_plain_float(enum dtype dtype)
+{
+    return dtype_kind(dtype) == KIND_FLOAT && dtype_bits(dtype) >= 16;
+}
+
 enum dtype dtype_named(const char *name, size_t length)
 {
     unsigned i = 0;

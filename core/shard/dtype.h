@@ -1,6 +1,7 @@
 /* The element types of safetensors. Their numbers travel in frames: only append. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 /* Name, bits, and the DLPack type code. */
@@ -38,5 +39,7 @@ enum { MAX_DIMS = 32 };
 const char *dtype_name(enum dtype dtype);
 unsigned dtype_bits(enum dtype dtype);
 enum dtype_kind dtype_kind(enum dtype dtype);
+/* F16, BF16, F32 or F64: the floats that need no scales, and so can be cast or merged into. */
+bool dtype_is_plain_float(enum dtype dtype);
 /* DTYPE_COUNT if there is none of that name. */
 enum dtype dtype_named(const char *name, size_t length);

@@ -217,7 +217,7 @@ bool supply_claim(struct supply *supply, struct open_shard **owned, struct claim
 bool extent_is_cold(const struct extent *extent)
 {
     const struct open_shard *open = extent->open;
-    if (!open->view || open->direct_refused || open->in_memory || open->file.direct_fd < 0)
+    if (!open->view || open->direct_refused || open->in_memory)
         return false;
     /* A few pages from the middle speak for the piece; either answer gives the same bytes. */
     size_t page = (size_t)getpagesize(), half = extent->window.length / 2 / page;
