@@ -9,10 +9,8 @@ void list_index(struct listing *listing, const char *path)
     AUTO_BUFFER text = {0};
     struct listed_index listed = {0};
     struct error error;
-    int result = view_read(listing->view, path, MAX_INDEX_BYTES, &text);
-    if (result < 0)
-        error_set(&error, result, "%s", view_cause(result));
-    if (result < 0 || index_parse(buffer_text(&text), text.size, &listed.index, &error) < 0) {
+    if (view_read_document(listing->view, path, MAX_INDEX_BYTES, &text, &error) < 0 ||
+        index_parse(buffer_text(&text), text.size, &listed.index, &error) < 0) {
         list_problem(listing, path, error.text);
         index_free(&listed.index);
         return;

@@ -4,6 +4,8 @@
 
 #include "core/opener/listing.h"
 
+#define MAX_CONFIG_BYTES (16 * MIB)
+
 /* A directory or an index, for a load: lists the checkpoint's shards. */
 void list_checkpoint(struct listing *listing, const char *path);
 void list_index(struct listing *listing, const char *path);

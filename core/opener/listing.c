@@ -137,9 +137,10 @@ static void list_summed(struct listing *listing, const char *path, struct expect
 static void list_sums_file(struct listing *listing, const char *path)
 {
     AUTO_BUFFER text = {0};
-    int result = view_read(listing->view, path, MAX_MANIFEST_BYTES, &text);
+    struct error error;
+    int result = view_read_document(listing->view, path, MAX_MANIFEST_BYTES, &text, &error);
     if (result < 0) {
-        AUTO_FREE char *cause = format("%s%s", view_cause(result), explain_slip(path));
+        AUTO_FREE char *cause = format("%s%s", error.text, explain_slip(path));
         list_problem(listing, path, cause);
         return;
     }
@@ -147,7 +148,6 @@ static void list_sums_file(struct listing *listing, const char *path)
     uint32_t hint = strcasestr(base_name(path), "sha256") ? LIKELY_SHA256 : 0;
     struct sums_file file = sums_file_over(text.data, text.size);
     struct expected_sum sum;
-    struct error error;
     char *name;
     while (!listing->overflowed && (result = sums_file_next(&file, &sum, &name, &error)) > 0) {
         sum.algorithms |= sum.algorithms == (BLAKE3 | SHA256) ? hint : 0;

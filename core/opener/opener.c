@@ -7,6 +7,7 @@
 #include "core/opener/companions.h"
 #include "core/opener/feed.h"
 #include "core/opener/headers.h"
+#include "core/opener/layout.h"
 #include "core/opener/peft.h"
 
 /* The process serves one job, and these last as long as it does. */
@@ -36,11 +37,11 @@ static int read_model(struct model *model, struct error *error)
 {
     AUTO_FREE char *path = path_join(folder ? folder : "", "config.json");
     AUTO_BUFFER text = {0};
-    int result = view_read(&view, path, 16 * MIB, &text);
+    int result = view_read_document(&view, path, MAX_CONFIG_BYTES, &text, error);
     if (result == -ENOENT)
         return 0;
     if (result < 0 || model_parse(buffer_text(&text), text.size, model, error) < 0)
-        return FAIL(error, EINVAL, "%s: %s", path, result < 0 ? view_cause(result) : error->text);
+        return FAIL(error, EINVAL, "%s: %s", path, error->text);
     return 0;
 }
 

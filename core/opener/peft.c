@@ -4,8 +4,6 @@
 #include "core/opener/headers.h"
 #include "core/opener/layout.h"
 
-#define MAX_CONFIG_BYTES (16 * MIB)
-
 static uint32_t list_incidental(struct listing *listing, const char *folder, const char *name)
 {
     AUTO_FREE char *path = path_join(folder, name);
@@ -20,10 +18,8 @@ static int read_config(struct listing *listing, uint32_t number, struct lora *lo
 {
     struct plan *plan = listing->plan;
     AUTO_BUFFER text = {0};
-    int result = view_read(listing->view, plan_text(plan, plan->shards.at[number].path),
-                           MAX_CONFIG_BYTES, &text);
-    if (result < 0)
-        return FAIL(error, -result, "%s", view_cause(result));
+    TRY(view_read_document(listing->view, plan_text(plan, plan->shards.at[number].path),
+                           MAX_CONFIG_BYTES, &text, error));
     plan->shards.at[number].header = plan_add_text(plan, buffer_text(&text), text.size);
     plan->shards.at[number].header_bytes = text.size;
     return lora_config_parse(buffer_text(&text), text.size, &lora->config, error);

@@ -25,8 +25,6 @@ const char *view_cause(int result)
         return "the writer's working directory cannot be reached; give an absolute path";
     case ENOSYS:
         return "openat2 is unavailable; shardfs needs Linux 5.6";
-    case EFBIG:
-        return "it is larger than the limit for a file of its kind";
     case E2BIG:
         return "the pattern searches more than the limit of 2097152 directory entries";
     default:
@@ -94,6 +92,15 @@ int view_read(const struct view *view, const char *path, size_t limit, struct bu
     AUTO_CLOSE int fd = view_open_file(view, path, &status);
     TRY(fd);
     return (uint64_t)status.st_size > limit ? -EFBIG : read_all(fd, limit, out);
+}
+
+int view_read_document(const struct view *view, const char *path, size_t limit, struct buffer *out,
+                       struct error *error)
+{
+    int result = view_read(view, path, limit, out);
+    if (result == -EFBIG)
+        return FAIL(error, EFBIG, "it is larger than the limit of %zu MiB", limit >> 20);
+    return result < 0 ? FAIL(error, -result, "%s", view_cause(result)) : 0;
 }
 
 int view_read_link(const struct view *view, const char *path, struct buffer *out)

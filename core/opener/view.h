@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "core/base/buffer.h"
+#include "core/base/error.h"
 
 struct view {
     int root;
@@ -26,6 +27,9 @@ int require_regular(const struct stat *status);
 /* Opens a regular file for reading, without opening anything that is not one. */
 int view_open_file(const struct view *view, const char *path, struct stat *status);
 int view_read(const struct view *view, const char *path, size_t limit, struct buffer *out);
+/* The same, for a file that the job cannot do without. `limit` is a whole number of MiB. */
+int view_read_document(const struct view *view, const char *path, size_t limit, struct buffer *out,
+                       struct error *error);
 int view_read_link(const struct view *view, const char *path, struct buffer *out);
 int view_open_directory(const struct view *view, const char *path, DIR **directory);
 /* These give sorted results: a directory's names, and a pattern's paths. */

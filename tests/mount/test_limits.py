@@ -78,7 +78,18 @@ def test_the_size_of_a_header(host, tmp_path):
 def test_the_size_of_an_index_and_of_a_sums_file(host, tmp_path, name, line, size):
     with (tmp_path / name).open("wb") as file:
         file.truncate(size + 1)
-    assert "larger than the limit" in host.run(line.format(tmp_path / name)).failure()
+    reason = host.run(line.format(tmp_path / name)).failure()
+    assert reason == f"{tmp_path / name}: it is larger than the limit of {size // MIB} MiB"
+
+
+def test_the_size_of_a_config(host, tmp_path):
+    lines = ck.small(tmp_path / "m.safetensors"), "tp=2", "split=w:0"
+    (tmp_path / "config.json").write_text("{}".ljust(16 * MIB))
+    host.run(*lines).done()
+    (tmp_path / "config.json").write_text("{}".ljust(16 * MIB + 1))
+    assert host.run(*lines).failure() == (
+        f"{tmp_path}/config.json: it is larger than the limit of 16 MiB"
+    )
 
 
 def test_the_number_of_tensors(host, tmp_path):

@@ -185,3 +185,12 @@ def test_the_limit_on_ranks(host, tmp_path):
     job = host.run(*lines, "replicas=120").done()
     torch.testing.assert_close(rank(job, 119)["fc.weight"], merged)
     assert "limit of 120 ranks" in host.run(*lines, "replicas=121").failure()
+
+
+def test_the_limit_on_the_size_of_a_config(host, tmp_path):
+    lines, merged = handmade(tmp_path)
+    config = tmp_path / "lora/adapter_config.json"
+    config.write_text(config.read_text().ljust(16 << 20))
+    torch.testing.assert_close(rank(host.run(*lines).done())["fc.weight"], merged)
+    config.write_text(config.read_text() + " ")
+    assert host.run(*lines).failure() == f"{config}: it is larger than the limit of 16 MiB"
