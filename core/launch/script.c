@@ -7,6 +7,14 @@
 #define ARRAYS(X)                                                                                  \
     X(views, view_count) X(nodes, node_count) X(constants, constant_count) X(label, label_size)
 
+bool script_needs_scratch(const struct script_table *script, size_t ranks)
+{
+    for (size_t rank = 0; script && rank < ranks; rank++)
+        if (script->parts[rank].scratch_bytes)
+            return true;
+    return false;
+}
+
 static struct script_table *table_of(struct buffer *draft)
 {
     if (!draft->size)

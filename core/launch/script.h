@@ -23,6 +23,9 @@ struct script_report {
     uint32_t compiled;
 };
 
+/* Whether any of the ranks needs scratch memory. `script` may be NULL. */
+bool script_needs_scratch(const struct script_table *script, size_t ranks);
+
 /* Drafting, one rank after another. All zeros is an empty draft. */
 int script_add(struct buffer *draft, const struct launch *launch, struct error *error);
 void script_end_rank(struct buffer *draft, size_t rank, uint64_t scratch_bytes);

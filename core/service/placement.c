@@ -62,9 +62,7 @@ int placement_reserve(struct placement *placement, struct result *result,
 {
     const struct plan *plan = &result->plan;
     uint64_t needs[MAX_DEVICES] = {0}, elsewhere = 0;
-    bool with_scratch = false;
-    for (size_t i = 0; script && i < plan->ranks.count; i++)
-        with_scratch |= script->parts[i].scratch_bytes > 0;
+    bool with_scratch = script_needs_scratch(script, plan->ranks.count);
     for (size_t i = 0; i < plan->ranks.count; i++) {
         const struct plan_rank *rank = &plan->ranks.at[i];
         needs[rank->device] += ledger_size(result->adapters[rank->device], rank->span);

@@ -52,8 +52,9 @@ static void fail_whole(struct run *run, const struct error *cause)
     error_set(&error, cause->code, "%s%s %s",
               plan->shards.count ? plan_text(plan, plan->shards.at[0].path) : "the result",
               plan->shards.count > 1 ? ", with the other files,"
-              : run->script.data     ? ", with its intermediate values,"
-                                     : "",
+              : script_needs_scratch(run->script.data, plan->ranks.count)
+                  ? ", with its intermediate values,"
+                  : "",
               cause->text);
     run_fail(run, &error);
 }

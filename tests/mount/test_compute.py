@@ -278,6 +278,9 @@ def test_intermediate_values_count_against_the_budget_and_share_their_memory(sta
     assert (
         "intermediate values" in mount.run("op=compute", *kept, f"let y = sum({total})").failure()
     )
+    assert (
+        mount.run("op=compute", "let y = zeros(8388608)").failure().startswith("the result needs")
+    )
 
 
 def test_cancelling_stops_the_worker(start):
