@@ -24,6 +24,12 @@ def with_text(path, header):
     return path
 
 
+def empty_tensors(folder, name, count):
+    entry = b'"%s%%x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}' % name.encode()
+    header = b"{" + b",".join(entry % number for number in range(count)) + b"}"
+    return with_text(folder / f"{name}.safetensors", header)
+
+
 def test_the_size_of_a_manifest(host, tmp_path):
     job, line = host.job(), os.fsencode(ck.small(tmp_path / "m.safetensors")) + b"\n"
     block = (b"#" * 1023 + b"\n") * 1024
@@ -93,19 +99,34 @@ def test_the_size_of_a_config(host, tmp_path):
 
 
 def test_the_number_of_tensors(host, tmp_path):
-    def empty_tensors(name, count):
-        entry = b'"%s%%x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}' % name.encode()
-        header = b"{" + b",".join(entry % number for number in range(count)) + b"}"
-        return with_text(tmp_path / f"{name}.safetensors", header)
-
-    halves = [empty_tensors(name, 1 << 20) for name in "xy"]
+    halves = [empty_tensors(tmp_path, name, 1 << 20) for name in "xy"]
     job = host.run(*halves).done()
     assert job.result["ranks"][0]["tensors"] == 1 << 21
     job.path.rmdir()
-    extra = empty_tensors("z", 1)
+    extra = empty_tensors(tmp_path, "z", 1)
     assert host.run(*halves, extra).failure() == (
         f"{extra}: the tensors are above the limit of 2097152"
     )
+
+
+def test_the_number_of_tensors_in_all_ranks(host, tmp_path):
+    path = empty_tensors(tmp_path, "x", 1 << 16)
+    job = host.run(path, "replicas=128").done()
+    assert sum(rank["tensors"] for rank in job.result["ranks"]) == 1 << 23
+    job.path.rmdir()
+    assert "above the limit of 8388608 in all" in host.run(path, "replicas=129").failure()
+
+
+def test_companions_above_the_limits_are_left_out(host, tmp_path):
+    path, names = ck.small(tmp_path / "m.safetensors"), [f"vocab{n:02}" for n in range(65)]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    assert sorted(os.listdir(host.run(path).done() / "files")) == names[:64]
+    os.truncate(tmp_path / names[0], 255 * MIB)
+    os.truncate(tmp_path / names[1], MIB + 1)
+    files = host.run(path).done() / "files"
+    assert sorted(os.listdir(files)) == [names[0], *names[2:]]
+    assert (files / names[64]).read_text() == names[64]
 
 
 def test_a_tensors_name_and_dimensions(host, tmp_path):
@@ -144,16 +165,17 @@ def test_the_size_of_a_route(host):
     route.path.rmdir()
 
 
-def test_the_number_of_jobs(start):
-    jobs = start("--host-adapters", "1") / "jobs"
-    for number in range(16384):
-        (jobs / str(number)).mkdir()
+@pytest.mark.parametrize(("name", "most"), [("jobs", 16384), ("routes", 1024)])
+def test_the_number_of_jobs_and_of_routes(start, name, most):
+    folder = start("--host-adapters", "1") / name
+    for number in range(most - len(os.listdir(folder))):
+        (folder / str(number)).mkdir()
     with pytest.raises(OSError) as refused:
-        (jobs / "more").mkdir()
+        (folder / "more").mkdir()
     assert refused.value.errno == errno.ENOSPC
-    (jobs / "0").rmdir()
-    (jobs / "more").mkdir()
-    assert len(os.listdir(jobs)) == 16384
+    (folder / "0").rmdir()
+    (folder / "more").mkdir()
+    assert len(os.listdir(folder)) == most
 
 
 def test_the_search_of_a_glob(host, tmp_path):

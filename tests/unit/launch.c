@@ -135,3 +135,13 @@ Test(launch, a_script_launches_nothing_until_all_of_it_is_checked)
                  "the second: a tensor has no valid buffer");
     cr_assert_eq(calls.size, 0, "%s", calls.data);
 }
+
+Test(script, ends_at_its_limit)
+{
+    AUTO_BUFFER draft = {0};
+    struct launch launch = {{LAUNCH_COPY}, .label = "a copy"};
+    buffer_extend(&draft, MAX_SCRIPT_BYTES + 1);
+    assert_fails(script_add(&draft, &launch, &error), "steps is above the limit of 1.0 GiB");
+    buffer_cut(&draft, MAX_SCRIPT_BYTES - KIB);
+    assert_ok(script_add(&draft, &launch, &error));
+}
