@@ -112,10 +112,12 @@ static int write_route(struct handle *handle, struct item *item, const char *dat
                        struct error *error)
 {
     struct buffer *text = &handle->written;
-    if (text->size + size > MAX_ROUTE_BYTES)
-        return FAIL(error, EFBIG, "the route is above the limit of 1 MiB");
-    buffer_add(text, data, size);
+    size_t room = MAX_ROUTE_BYTES - text->size;
+    /* A write that does not fit takes the room that is left, so that no later one can skip it. */
+    buffer_add(text, data, MIN(size, room));
     record_touch(&handle->record);
+    if (size > room)
+        return FAIL(error, EFBIG, "the route is above the limit of 1 MiB");
     if (!json_has_ended(&handle->written_end, text))
         return PENDING;
     int result = route_import(as_route(item), text, error);
@@ -176,7 +178,8 @@ void file_flush(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *info)
         result = job_flush(as_job(node.item), handle->draft, writer_of(request, handle), &error);
         if (result < 0)
             item_answer(node.item, result, &error);
-    } else if (handle->written.size > strspn(buffer_text(&handle->written), " \t\r\n") &&
+    } else if (!handle->refused &&
+               handle->written.size > strspn(buffer_text(&handle->written), " \t\r\n") &&
                node_from_id(id, &node)) {
         item_answer(node.item,
                     FAIL(&error, EINVAL, "the route is not valid JSON: it ends too early"), &error);

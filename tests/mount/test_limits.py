@@ -165,6 +165,22 @@ def test_the_size_of_a_route(host):
     route.path.rmdir()
 
 
+@pytest.mark.parametrize("goes_on", [False, True], ids=["closed", "written-on"])
+def test_a_route_that_passes_the_limit_midway(host, goes_on):
+    route, document = host.route("midway"), (host.route() / "route.json").read_bytes()
+    with open(route / "route.json", "wb", buffering=0) as file:
+        file.write(document[:100])
+        file.write(b" " * (MIB // 2))
+        for part in [b" " * (MIB // 2), document[100:]][: 1 + goes_on]:
+            with pytest.raises(OSError) as refused:
+                file.write(part)
+            assert refused.value.errno == errno.EFBIG
+    assert (route.state, route.error) == ("draft", "the route is above the limit of 1 MiB")
+    (route / "route.json").write_bytes(document)
+    assert route.state == "valid"
+    route.path.rmdir()
+
+
 @pytest.mark.parametrize(("name", "most"), [("jobs", 16384), ("routes", 1024)])
 def test_the_number_of_jobs_and_of_routes(start, name, most):
     folder = start("--host-adapters", "1") / name
