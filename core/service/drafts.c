@@ -18,6 +18,7 @@ static void describe(struct record *record, struct fields *fields)
     KEEP(fields, draft->before_refused);
     KEEP(fields, draft->author);
     keep_charge(fields, &draft->charge, USER_DRAFTS);
+    keep_error(fields, &draft->gap);
 }
 
 static const struct record_type draft_type = {RECORD_DRAFT, describe};
@@ -84,6 +85,8 @@ struct draft *job_draft(struct job *job, bool fresh)
     }
     if (fresh)
         reopen(job);
+    error_clear(&job->draft->gap);
+    record_touch(&job->draft->record);
     job->draft->references++;
     return job->draft;
 }
@@ -242,7 +245,9 @@ static int add_lines(struct job *job, struct draft *draft, const char *data, siz
 {
     if (draft->ran)
         return check_after_run(data, size, error);
-    TRY(check_size(draft, size, data, writer.uid, error));
+    /* bash goes on after a refusal, and its `run` would start a manifest that lacks a line. */
+    if (draft->gap.code || check_size(draft, size, data, writer.uid, &draft->gap) < 0)
+        return (*error = draft->gap).code;
     reopen(job);
     struct buffer *text = &draft->text;
     size_t searched = text->size;

@@ -15,7 +15,8 @@ struct draft {
     /* The last write, if it was refused, and the size of the text before it. */
     struct digest refused;
     size_t before_refused;
-    uid_t author; /* the one user, besides the mount's owner, who has written to it */
+    struct error gap; /* why a write was dropped; until the draft is opened again, none follows */
+    uid_t author;     /* the one user, besides the mount's owner, who has written to it */
     struct charge charge;
     struct record record;
 };

@@ -94,6 +94,30 @@ def test_a_different_manifest_is_refused(host, model, tmp_path):
     assert "File exists" in shell(script, relative, cwd=tmp_path / "other").stderr
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [r"%s\nonly=w\0\nrun\n", r"%s\nonly=w\0\nrun"],
+    ids=["newline", "no-newline"],
+)
+def test_a_manifest_that_lost_a_line_does_not_run(host, model, lines):
+    """bash writes the rest of its lines after one is refused."""
+    job = host.job()
+    assert shell('printf "$2" "$3" > $1/manifest', job, lines, model).returncode == 1
+    assert (job.state, text(job / "manifest")) == ("draft", str(model))
+    assert "NUL byte" in job.error
+    with open(job / "manifest", "a") as manifest:
+        manifest.write("only=w\nrun\n")
+    assert list(job.done().tensors()) == ["w"]
+
+
+def test_a_lost_write_does_not_leave_the_start_of_a_path_to_be_run(host, model):
+    job = host.job()
+    with pytest.raises(OSError), open(job / "manifest", "wb", buffering=0) as manifest:
+        manifest.write(f"{model}\nrun".encode())
+        manifest.write(b"s/\0")
+    assert job.state == "draft" and "NUL byte" in job.error
+
+
 def test_two_writers_of_one_manifest_do_not_mix(host, model):
     job = host.job()
     with (
