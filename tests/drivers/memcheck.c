@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-#include "core/base/child.h"
+#include "tests/drivers/faults.h"
 
 #define WRAPPED "MEMCHECK_WRAPPED"
 
@@ -19,20 +19,19 @@ pid_t getppid(void)
 
 __attribute__((constructor)) static void wrap(int count, char **arguments)
 {
-    const char *reports = getenv("MEMCHECK_REPORTS");
-    if (count != 2 || strncmp(arguments[1], ROLE_OPTION, strlen(ROLE_OPTION)) != 0)
+    const char *reports = getenv("MEMCHECK_REPORTS"), *role = role_in(count, arguments);
+    if (!*role)
         return;
     struct ucred maker = {0};
     getsockopt(PARENT_FD, SOL_SOCKET, SO_PEERCRED, &maker, &(socklen_t){sizeof(maker)});
     server = maker.pid;
-    if (!reports ||
-        (!equal(arguments[1], ROLE_OPTION "worker") && !equal(arguments[1], ROLE_OPTION "crew")))
+    if (!reports || (!equal(role, "worker") && !equal(role, "crew")))
         return;
     char program[PATH_MAX] = "", log[PATH_MAX];
     if (getenv(WRAPPED) || readlink("/proc/self/exe", program, sizeof(program) - 1) < 0)
         return;
     setenv(WRAPPED, "1", 1);
-    SET_TEXT(log, "%s/%s.%d", reports, arguments[1] + strlen(ROLE_OPTION), getpid());
+    SET_TEXT(log, "%s/%s.%d", reports, role, getpid());
     execlp("compute-sanitizer", "compute-sanitizer", "--target-processes", "application-only",
            "--log-file", log, program, arguments[1], NULL);
     perror("compute-sanitizer");
