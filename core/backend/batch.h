@@ -7,13 +7,14 @@
 #include "core/hash/blake3_core.h"
 
 enum {
-    PIECE_BYTES = 2 << 20,           /* the most that one slot holds of a shard */
+    PIECE_BYTES = 1 << 20,           /* the most that one slot holds of a shard */
     SLOT_BYTES = PIECE_BYTES + 4096, /* with room for the seams at a piece's two ends */
-    SLOTS = 4,                       /* in one queue */
+    SLOTS = 8,                       /* in one queue */
     COPY_BYTES = 64 << 10,           /* the most that one copy reads */
     BATCH_TILES = 64 + PIECE_BYTES / TILE_BYTES,
     BATCH_COPIES = 1024,
     KERNEL_THREADS = TILE_CHUNKS,
+    PULL_BLOCKS = 2, /* that stage a slot; the lanes together keep the bus full */
 };
 
 struct tile {
@@ -37,4 +38,10 @@ struct batch {
     struct tile tiles[BATCH_TILES];
     uint32_t digests[BATCH_TILES][8];
     struct copy copies[BATCH_COPIES];
+};
+
+/* A queue's memory on a GPU, which its batches use in turn. Each leaves the counts at 0. */
+struct gpu_slot {
+    uint8_t bytes[SLOT_BYTES];
+    uint32_t started, pulled, ended; /* blocks */
 };

@@ -8,13 +8,12 @@
 #include "core/census/cuda_discovery.h"
 #include "core/launch/arithmetic.h"
 
-enum { PULL_BLOCKS = 2 }; /* the lanes together keep the bus full */
+#define WATCH_TIME (20 * MILLISECOND) /* several turns of other processes on the GPU */
 
 struct cuda_queue {
     struct queue base;
     cu_stream stream;
-
-    cu_address staged; /* one slot, shared in stream order; then a count of ended blocks */
+    cu_address staged;
     cu_address pinned; /* the host's staging, as kernels address it */
 };
 
@@ -70,7 +69,6 @@ static int start(struct cuda_runtime *cuda, const struct exposure *wanted, struc
     STEP("load_kernels", cuModuleGetFunction, &cuda->run_batch, cuda->module, "run_batch");
     STEP("load_kernels", cuModuleGetFunction, &cuda->hash_memory, cuda->module, "hash_memory");
     STEP("load_kernels", cuModuleGetFunction, &cuda->copy_rows, cuda->module, "copy_rows");
-    STEP("load_kernels", cuModuleGetFunction, &cuda->pull, cuda->module, "pull");
     STEP("create_stream", cuStreamCreate, &cuda->work, CU_STREAM_INDEPENDENT);
     return 0;
 }
@@ -233,7 +231,6 @@ static void cuda_close_queue(struct queue *base)
     const struct cuda_driver *driver = &as_cuda(base->runtime)->driver;
     if (queue->stream)
         driver->cuStreamDestroy_v2(queue->stream);
-
     if (queue->staged)
         driver->cuMemFree_v2(queue->staged);
     driver->cuMemHostUnregister(base->staging);
@@ -243,9 +240,9 @@ static int prepare_queue(struct cuda_runtime *cuda, struct cuda_queue *queue, st
 {
     CU(cuMemHostRegister_v2, queue->base.staging, sizeof(struct staging), CU_REGISTER_MAPPED);
     CU(cuMemHostGetDevicePointer_v2, &queue->pinned, queue->base.staging, 0);
-    CU(cuMemAlloc_v2, &queue->staged, SLOT_BYTES + sizeof(unsigned));
+    CU(cuMemAlloc_v2, &queue->staged, sizeof(struct gpu_slot));
     CU(cuStreamCreate, &queue->stream, CU_STREAM_INDEPENDENT);
-    CU(cuMemsetD8Async, queue->staged + SLOT_BYTES, 0, sizeof(unsigned), queue->stream);
+    CU(cuMemsetD8Async, queue->staged, 0, sizeof(struct gpu_slot), queue->stream);
     return 0;
 }
 
@@ -268,16 +265,12 @@ static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, struct e
     struct cuda_queue *queue = CONTAINER(base, struct cuda_queue, base);
     struct batch *batch = &base->staging->batches[slot];
     cu_address described = queue->pinned + (cu_address)((char *)batch - (char *)base->staging);
-    unsigned blocks = batch->tile_count + batch->copy_count;
+    unsigned blocks = PULL_BLOCKS + batch->tile_count + batch->copy_count;
     batch->done = 0;
     cu_address from = queue->pinned + (cu_address)slot * SLOT_BYTES;
     unsigned words = (unsigned)divide_up(bytes, 16);
-    if (bytes)
-        CU(cuLaunchKernel, cuda->pull, PULL_BLOCKS, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
-           (void *[]){&queue->staged, &from, &words}, NULL);
     CU(cuLaunchKernel, cuda->run_batch, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
-       (void *[]){&queue->staged, &described, &batch->tile_count}, NULL);
-
+       (void *[]){&queue->staged, &described, &batch->tile_count, &from, &words}, NULL);
     return 0;
 }
 
@@ -287,7 +280,7 @@ static int cuda_wait(struct queue *base, unsigned slot, struct error *error)
     /* Watching the batch takes none of the driver's locks, which the lanes would fight over.
      * One that is long in coming may have faulted, and only the driver can say. */
     const struct batch *batch = &base->staging->batches[slot];
-    for (uint64_t start = now_ns(); !batch_is_done(batch) && now_ns() - start < 2 * MILLISECOND;)
+    for (uint64_t start = now_ns(); !batch_is_done(batch) && now_ns() - start < WATCH_TIME;)
         sched_yield();
     if (!batch_is_done(batch))
         CU(cuStreamSynchronize, CONTAINER(base, struct cuda_queue, base)->stream);

@@ -18,7 +18,7 @@ struct cuda_runtime {
     cu_device device;
     cu_context context;
     cu_module module;
-    cu_function pull, run_batch, hash_memory, copy_rows;
+    cu_function run_batch, hash_memory, copy_rows;
     cu_stream work; /* for all that is not a queue's */
 
     pthread_mutex_t lock; /* for the rest */

@@ -1,5 +1,5 @@
 /* The kernels of a load: BLAKE3 of staged or resident bytes, and copies that slice and cast.
- * One block of KERNEL_THREADS threads does one tile or one copy. */
+ * One block of KERNEL_THREADS threads does one tile, one copy or a share of the staging. */
 #include "core/backend/batch.h"
 #include "core/backend/floats.h"
 #include "core/launch/rows.cu"
@@ -178,36 +178,12 @@ template <typename Item> static __device__ Item fetch(const Item *remote)
     return item;
 }
 
-extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
-    run_batch(const uint8_t *staged, batch *work, uint32_t tile_count)
+/* Stages a share of a slot. The copy engine would leave the bus idle between one lane's copy and
+ * the next, whereas the kernels of several lanes overlap. */
+static __device__ void pull(gpu_slot *staged, const uint4 *slot, uint32_t words, uint32_t share)
 {
-    if (blockIdx.x < tile_count) {
-        tile job = fetch(&work->tiles[blockIdx.x]);
-        hash_tile(staged + job.source, job.size, job.first_chunk, job.root,
-                  work->digests[blockIdx.x]);
-    } else {
-        copy job = fetch(&work->copies[blockIdx.x - tile_count]);
-        run_copy(staged + job.source, job);
-    }
-    /* The last block to end tells the host, and leaves the count at 0 for the next batch. */
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence_system();
-        if (atomicInc((unsigned *)(staged + SLOT_BYTES), gridDim.x - 1) == gridDim.x - 1) {
-            __threadfence_system();
-            *(volatile uint32_t *)&work->done = 1;
-        }
-    }
-}
-
-/* Stages a slot. The copy engine would leave the bus idle between one lane's copy and the next,
- * whereas the kernels of several lanes overlap. */
-extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
-    pull(uint4 *staged, const uint4 *slot, uint32_t words)
-{
-    const uint32_t step = gridDim.x * KERNEL_THREADS;
-    for (uint32_t first = blockIdx.x * KERNEL_THREADS + threadIdx.x; first < words;
-         first += 4 * step) {
+    const uint32_t step = PULL_BLOCKS * KERNEL_THREADS;
+    for (uint32_t first = share * KERNEL_THREADS + threadIdx.x; first < words; first += 4 * step) {
         uint4 values[4];
 #pragma unroll
         for (uint32_t k = 0; k < 4; k++)
@@ -215,7 +191,55 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
 #pragma unroll
         for (uint32_t k = 0; k < 4; k++)
             if (first + k * step < words)
-                staged[first + k * step] = values[k];
+                ((uint4 *)staged->bytes)[first + k * step] = values[k];
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        atomicAdd(&staged->pulled, 1);
+    }
+}
+
+static __device__ void wait_until_pulled(const gpu_slot *staged)
+{
+    if (threadIdx.x == 0) {
+        while (*(const volatile uint32_t *)&staged->pulled < PULL_BLOCKS)
+            __nanosleep(500);
+        __threadfence();
+    }
+    __syncthreads();
+}
+
+/* Blocks take their parts in the order that they start, so those that one waits for are running. */
+extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
+    run_batch(gpu_slot *staged, batch *work, uint32_t tile_count, const uint4 *slot, uint32_t words)
+{
+    __shared__ uint32_t part;
+    if (threadIdx.x == 0)
+        part = atomicInc(&staged->started, gridDim.x - 1);
+    __syncthreads();
+    const uint32_t number = part - PULL_BLOCKS;
+    if (part < PULL_BLOCKS) {
+        pull(staged, slot, words, part);
+    } else if (number < tile_count) {
+        tile job = fetch(&work->tiles[number]);
+        wait_until_pulled(staged);
+        hash_tile(staged->bytes + job.source, job.size, job.first_chunk, job.root,
+                  work->digests[number]);
+    } else {
+        copy job = fetch(&work->copies[number - tile_count]);
+        wait_until_pulled(staged);
+        run_copy(staged->bytes + job.source, job);
+    }
+    /* The last block to end tells the host. */
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence_system();
+        if (atomicInc(&staged->ended, gridDim.x - 1) == gridDim.x - 1) {
+            staged->pulled = 0;
+            __threadfence_system();
+            *(volatile uint32_t *)&work->done = 1;
+        }
     }
 }
 

@@ -1,9 +1,16 @@
 /* One lane of a stream. Each slot goes round: claim and read, submit to the backend, retire. */
+#include <sched.h>
+
+#include "core/base/system.h"
 #include "core/worker/in_place.h"
 #include "core/worker/stream.h"
 
 enum { DIRECT_ALIGNMENT = 4096, SEAM_SIDE = 8 };
-enum { DEVICE_DEPTH = 2 }; /* slots with the device that are enough to keep it busy */
+/* Two slots with the device keep it busy, and more would push one another out of the CPU's cache.
+ * But a GPU that is silent for long is serving another process, and is to come back to full queues.
+ */
+enum { DEVICE_DEPTH = 2 };
+#define LONG_SILENCE (7 * MILLISECOND / 10)
 
 struct slot {
     unsigned number, reads_pending;
@@ -289,15 +296,18 @@ static void circulate(struct work *work)
         order[i]->number = i;
     }
     size_t submitted = 0, claimed = 0;
+    uint64_t retired_at = now_ns();
     for (bool more = true; more || claimed;) {
         reader_collect(&work->lane->reader, false);
         bool saturated = submitted >= DEVICE_DEPTH;
-        if (submitted && (!is_with_device(work, order[0]) ||
-                          (saturated && (stream->rank_count || submitted < claimed)) ||
-                          (!more && submitted == claimed))) {
+        if (submitted &&
+            (!is_with_device(work, order[0]) || submitted == (more ? SLOTS : claimed))) {
             retire_first(work, order, claimed--);
             submitted--;
-
+            retired_at = now_ns();
+        } else if (saturated && (stream->rank_count || submitted < claimed) &&
+                   now_ns() - retired_at < LONG_SILENCE) {
+            sched_yield();
         } else if (submitted < claimed && !order[submitted]->reads_pending) {
             submit(work, order[submitted++]);
         } else if (more && claimed < SLOTS) {

@@ -130,11 +130,6 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
     /* Fused kernels are compiled, if NVRTC is there, but nothing here can run them. */
     if (equal((const char *)function, "fused"))
         return 0;
-    if (equal((const char *)function, "pull")) {
-        memcpy(*(void **)arguments[0], *(void **)arguments[1],
-               *(unsigned *)arguments[2] * (size_t)16);
-        return 0;
-    }
     if (equal((const char *)function, "hash_memory")) {
         hash_memory(blocks, arguments);
         return 0;
@@ -145,7 +140,9 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
                                       *values[4], NULL);
     }
     struct batch *batch = *(struct batch **)arguments[1];
-    host_run_batch(*(const uint8_t **)arguments[0], batch);
+    struct gpu_slot *staged = *(struct gpu_slot **)arguments[0];
+    memcpy(staged->bytes, *(void **)arguments[3], *(unsigned *)arguments[4] * (size_t)16);
+    host_run_batch(staged->bytes, batch);
     batch->digests[0][0] ^= fails("arithmetic", current);
     AUTO_FREE char *number = format("%d", gpus[current].number);
     batch->done = !scenario_lists("hold", number) && !fails("cuStreamSynchronize", current);
