@@ -1,6 +1,7 @@
 #include "fs/server.h"
 
 #include "core/service/door.h"
+#include "core/service/openers.h"
 #include "core/service/rescan.h"
 #include "core/service/result_record.h"
 #include "core/service/routes.h"
@@ -97,6 +98,7 @@ static void resume(void)
     results_resume();
     jobs_resume();
     adapters_resume();
+    openers_replenish();
     /* Listening starts before the first census, so that nothing falls between them. */
     struct error deaf;
     if (hotplug_start(&(struct hotplug_handlers){rescan_after_removal, rescan_soon},

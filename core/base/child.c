@@ -150,6 +150,12 @@ int child_start_program(struct child **child, const char *program, const char *r
     return 0;
 }
 
+void child_hand_over(struct child *child, child_listener *listener, void *owner)
+{
+    child->listener = listener;
+    child->owner = owner;
+}
+
 void child_send(struct child *child, const struct letter *letter)
 {
     struct queued queued = {*letter, 0};

@@ -118,6 +118,7 @@ static int serve(struct error *error)
 int opener_main(void)
 {
     struct error error;
+    enter_role("spare");
     if (message_receive(PARENT_FD, &request) < 0)
         return EXIT_FAILURE;
     if (serve(&error) < 0)

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 
 #include "core/service/door.h"
+#include "core/service/openers.h"
 #include "core/service/permission.h"
 #include "core/service/run_state.h"
 #include "core/service/settings.h"
@@ -14,6 +15,7 @@ void run_free(struct run **reference)
         return;
     workers_forget(run);
     child_stop(&run->opener);
+    openers_replenish();
     child_stop(&run->crew);
     EACH (operand, run->operands)
         result_release(&operand->result);
@@ -222,9 +224,7 @@ void run_door_opened(struct run *run, const struct error *error)
 static int start_opener(struct run *run, const struct buffer *text, struct opener_request *request,
                         int root, struct error *error)
 {
-    /* With small pages, faults are half the time that a plan of thousands of tensors takes. */
-    const char *heap = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432";
-    TRY(child_start(&run->opener, "opener", heap, on_opener, run, error));
+    TRY(openers_take(&run->opener, on_opener, run, error));
     request->own_mount = settings.device;
     request->devices = run->placement.devices;
     AUTO_BUFFER message = {0};

@@ -215,6 +215,18 @@ class Mount:
         # A helper looks like the server that is starting it, and comes after it.
         return found[:1] if role == "server" else found
 
+    def spare_opener(self):
+        """Waits for the opener that the next job will get."""
+
+        def find():
+            for pid in self.processes("opener"):
+                with contextlib.suppress(OSError):
+                    if Path(f"/proc/{pid}/comm").read_text() == "shardfs-spare\n":
+                        return pid
+            return None
+
+        return until(find)
+
     def adapter(self, name):
         return Item(self / "gpus" / name)
 

@@ -235,6 +235,7 @@ def test_jobs_leave_no_descriptors_or_helpers(start, tmp_path):
     def held():
         return sum(1 + len(open_files(pid)) for pid in mount.processes())
 
+    mount.spare_opener()
     idle = held()
     for _ in range(20):
         cycle()

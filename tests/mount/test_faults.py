@@ -186,6 +186,7 @@ def sweep(mount, faults, work, role, kind):
     leftovers = re.compile(
         "shardfs-(opener|binder|crew)|memfd:(shardfs-(plan|board|rank)|fake-gpu)"
     )
+    mount.spare_opener()
     until(lambda: not leftovers.search(str(holdings(mount))))
     idle, victims, number, misses = holdings(mount), [], 1, 0
 

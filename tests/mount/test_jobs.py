@@ -9,7 +9,7 @@ import subprocess
 import checkpoints as ck
 import pytest
 from checkpoints import tensor
-from harness import blocked_cat, stalled, text
+from harness import blocked_cat, is_alive, stalled, text, until
 
 
 def shell(script, job, *arguments, **settings):
@@ -280,6 +280,25 @@ def test_a_dead_worker_fails_only_its_running_jobs(start, model):
         assert "worker of host0 died" in job.failure()
     job.ctl("run")
     assert job.done().tensors() == done.tensors() == ck.read(model)
+
+
+def test_an_opener_waits_for_each_job_and_serves_only_that_one(start, model):
+    mount = start("--host-adapters", "1")
+    spare = mount.spare_opener()
+    with stalled(mount, model) as job:
+        assert mount.processes("opener") == [spare]
+    assert job.done().tensors() == ck.read(model)
+    until(lambda: not is_alive(spare))
+    assert [mount.spare_opener()] == mount.processes("opener")
+
+
+def test_a_job_runs_without_the_spare_opener(start, model):
+    mount = start("--host-adapters", "1")
+    spare = mount.spare_opener()
+    os.kill(spare, signal.SIGKILL)
+    until(lambda: not os.path.exists(f"/proc/{spare}"))
+    assert mount.run(model).done().tensors() == ck.read(model)
+    assert mount.spare_opener() != spare
 
 
 def test_a_file_that_changes_after_its_header_is_read(host, model):

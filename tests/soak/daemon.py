@@ -61,7 +61,7 @@ class Daemon:
     def holdings(self) -> dict[str, Holdings]:
         """By role, once the mount has no jobs and has come to rest."""
         deadline = time.monotonic() + 60
-        while self.processes("opener") or any(
+        while len(self.processes("opener")) != 1 or any(  # the spare
             int(path.read_text()) for path in self.path.glob("gpus/*/resident")
         ):
             if time.monotonic() > deadline:

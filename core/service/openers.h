@@ -1,0 +1,9 @@
+/* Starts openers. That takes milliseconds, so a spare one waits for the next job. */
+#pragma once
+
+#include "core/base/child.h"
+
+/* Gives an opener that has had no request. */
+int openers_take(struct child **opener, child_listener *listener, void *owner, struct error *error);
+/* Starts a spare soon, if there is none. */
+void openers_replenish(void);
