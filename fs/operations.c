@@ -31,6 +31,23 @@ static void do_init(void *context, struct fuse_conn_info *connection)
     connection->max_write = MIN(connection->max_write, MAX_WRITE);
 }
 
+/* What the kernel may remember saves a third of the requests of a `cat`. */
+#define REMEMBERED_SECONDS 1.0
+
+/* A name that is there for as long as its directory is. */
+static double name_lifetime(const struct node *node)
+{
+    return node->type->name && !node->type->exists ? REMEMBERED_SECONDS : 0;
+}
+
+/* A directory whose mode never changes. Not the root, whose stat() is how a dead mount is known. */
+static double status_lifetime(const struct node *node)
+{
+    bool in_job = node->item && node->item->kind == ITEM_JOB;
+    return node->type->type == S_IFDIR && !in_job && node_kind(node) != ROOT ? REMEMBERED_SECONDS
+                                                                             : 0;
+}
+
 static void do_lookup(fuse_req_t request, fuse_ino_t parent_id, const char *name)
 {
     RESOLVE(parent_id, parent);
@@ -39,7 +56,9 @@ static void do_lookup(fuse_req_t request, fuse_ino_t parent_id, const char *name
         fuse_reply_err(request, ENOENT);
         return;
     }
-    struct fuse_entry_param entry = {.ino = node_id(&node)};
+    struct fuse_entry_param entry = {.ino = node_id(&node),
+                                     .entry_timeout = name_lifetime(&node),
+                                     .attr_timeout = status_lifetime(&node)};
     node_stat(&node, &entry.attr);
     fuse_reply_entry(request, &entry);
 }
@@ -49,13 +68,14 @@ static void do_getattr(fuse_req_t request, fuse_ino_t id, struct fuse_file_info 
     (void)info;
     struct node node;
     struct stat status;
-    if (resolve(request, id, &node))
+    if (resolve(request, id, &node)) {
         node_stat(&node, &status);
-    else if (!handle_stat(id, &status)) {
+        fuse_reply_attr(request, &status, status_lifetime(&node));
+    } else if (handle_stat(id, &status)) {
+        fuse_reply_attr(request, &status, 0);
+    } else {
         fuse_reply_err(request, ENOENT);
-        return;
     }
-    fuse_reply_attr(request, &status, 0);
 }
 
 /* The kernel has checked who may do this. A job's files follow its directory, so changing one of

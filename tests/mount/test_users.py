@@ -102,6 +102,23 @@ def append(job, *lines):
         manifest.writelines(f"{line}\n" for line in lines)
 
 
+def test_a_chmod_holds_at_once_for_someone_already_inside(share, public):
+    job = share().run(public).done()
+    job.path.chmod(0o755)
+    inside = os.open(job / "ranks/0/tensors", os.O_PATH)
+
+    def look():
+        os.fchdir(inside)
+        return os.listdir(".")
+
+    try:
+        assert set(eve(look)) == set(ck.read(public))
+        job.path.chmod(0o700)
+        assert eve.refusal(look) == errno.EACCES
+    finally:
+        os.close(inside)
+
+
 def test_files_are_opened_as_the_writer(share, public):
     mount = share()
     os.chown(public, 1234, TEAM)
