@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import shardfs
 import torch
+from harness import until
 from models import assert_same, rank, save
 
 
@@ -41,6 +42,22 @@ def test_a_rank_that_is_hashed_as_it_arrives(mount, tmp_path, lines):
     job.ctl("verify")  # which hashes it all again, and fails the job on any difference
     assert job.state == "done"
     assert job.result["ranks"][0]["blake3"] == resident_blake3(job, 0)
+
+
+def test_a_lane_fills_all_its_slots_while_the_gpu_is_away(start, gpus, tmp_path):
+    tensors = {"w": noise(3000, 2000)}
+    gpus.plug(1)
+    mount = start(env=gpus.env)
+    gpus.set("hold", 1)
+    job = mount.run(save(tmp_path / "m", tensors), "hash=sha256")  # which takes one lane
+
+    def bytes_read():
+        with (job / "progress").open() as progress:
+            return int(progress.readline().split("/")[0])
+
+    until(lambda: bytes_read() == 8 << 20)
+    gpus.set("hold")
+    assert_same(rank(job.done()), tensors)
 
 
 def test_files_on_tmpfs_with_and_without_holes(mount):
