@@ -2,25 +2,36 @@
 
 #include "core/base/text.h"
 
+static size_t count_extents(const struct plan *plan, const struct plan_rank *rank)
+{
+    size_t count = 0;
+    for (uint32_t i = 0; i < rank->tensor_count; i++)
+        count += plan->tensors.at[rank->first_tensor + i].dims;
+    return count;
+}
+
 static int make_table(const struct plan *plan, const struct plan_rank *rank)
 {
-    AUTO_BUFFER table = {0};
-    AUTO_BUFFER extents = {0};
-    AUTO_BUFFER names = {0};
-    for (uint32_t i = 0; i < rank->tensor_count; i++) {
+    size_t extent_count = count_extents(plan, rank);
+    size_t size = rank->tensor_count * sizeof(struct attach_tensor) +
+                  extent_count * sizeof(int64_t) + 1; /* an empty file could not be mapped */
+    for (uint32_t i = 0; i < rank->tensor_count; i++)
+        size += plan->tensors.at[rank->first_tensor + i].name_length + 1;
+    AUTO_FREE char *table = NEW(char, size);
+    struct attach_tensor *rows = (struct attach_tensor *)table;
+    uint64_t *extents = (uint64_t *)(rows + rank->tensor_count);
+    char *names = (char *)(extents + extent_count);
+    for (uint64_t i = 0, name = 0, shape = 0; i < rank->tensor_count; i++) {
         const struct plan_tensor *tensor = &plan->tensors.at[rank->first_tensor + i];
-        struct attach_tensor row = {tensor->offset,      tensor->bytes,
-                                    names.size,          extents.size / sizeof(int64_t),
-                                    tensor->name_length, tensor->dims};
-        SET_TEXT(row.dtype, "%s", dtype_name(tensor->dtype));
-        buffer_add(&table, &row, sizeof(row));
-        buffer_add(&extents, plan_shape(plan, tensor), tensor->dims * sizeof(int64_t));
-        buffer_add(&names, plan_text(plan, tensor->name), tensor->name_length + 1);
+        rows[i] = (struct attach_tensor){tensor->offset, tensor->bytes,       name,
+                                         shape,          tensor->name_length, tensor->dims};
+        strncpy(rows[i].dtype, dtype_name(tensor->dtype), sizeof(rows[i].dtype) - 1);
+        for (uint32_t dim = 0; dim < tensor->dims; dim++)
+            extents[shape++] = plan_shape(plan, tensor)[dim];
+        memcpy(names + name, plan_text(plan, tensor->name), tensor->name_length);
+        name += tensor->name_length + 1;
     }
-    buffer_add(&table, extents.data, extents.size);
-    buffer_add(&table, names.data, names.size);
-    buffer_add(&table, "", 1); /* an empty file could not be mapped */
-    return sealed_file("shardfs-table", table.data, table.size);
+    return sealed_file("shardfs-table", table, size);
 }
 
 static void describe_rank(const struct result *result, size_t number, struct attach_reply *reply)
@@ -29,8 +40,7 @@ static void describe_rank(const struct result *result, size_t number, struct att
     const struct residence *residence = result->ranks[number].residence;
     reply->size = residence->size;
     reply->tensor_count = rank->tensor_count;
-    for (uint32_t i = 0; i < rank->tensor_count; i++)
-        reply->extent_count += result->plan.tensors.at[rank->first_tensor + i].dims;
+    reply->extent_count = count_extents(&result->plan, rank);
     reply->kind = adapter_is_host(residence->adapter) ? ATTACH_HOST : ATTACH_CUDA;
     const char *digits = residence->adapter->exposure.identity.physical + strlen("GPU");
     for (size_t i = 0; reply->kind == ATTACH_CUDA && i < sizeof(reply->uuid); i++, digits += 2) {

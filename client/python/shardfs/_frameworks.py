@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import gc
+import math
 import operator
 from bisect import bisect
 from collections import defaultdict
@@ -87,6 +88,22 @@ def _even_runs(offsets: list[int]) -> Iterator[range]:
         start = ends[period]
 
 
+def _views(whole: Any, shape: tuple[int, ...], offsets: list[int]) -> list[Any]:
+    """Tensors of one shape in `whole`, which starts at the first of their offsets."""
+    import torch
+
+    width, strides = whole.itemsize, whole[: math.prod(shape)].view(shape).stride()
+    views: list[Any] = [None] * len(offsets)
+    # Most of a view's cost is autograd's record of its base, which weights have no use for.
+    with getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)():
+        for run in _even_runs(offsets):
+            step = offsets[run[-1]] - offsets[run[-2]] if len(run) > 1 else 0
+            start = (offsets[run[0]] - offsets[0]) // width
+            stack = whole.as_strided((len(run), *shape), (step // width, *strides), start)
+            views[run.start : run.stop : run.step] = stack.unbind()
+    return views
+
+
 def as_torch(rank: Rank, separate: bool = False) -> dict[str, Any]:
     """With `separate`, every tensor has a storage of its own, however many there are."""
     import torch
@@ -105,28 +122,21 @@ def as_torch(rank: Rank, separate: bool = False) -> dict[str, Any]:
     alike: dict[tuple[bytes, tuple[int, ...]], list[int]] = defaultdict(list)
     for number, kind in enumerate(zip(table.dtypes, table.shapes, strict=True)):
         alike[kind].append(number)
-    tensors: dict[str, Any] = dict.fromkeys(table.names)
+    tensors: list[Any] = [None] * len(table.names)
     for (stored, stored_shape), group in alike.items():
         size = table.sizes[group[0]]
         dtype, shape = _torch_form(stored, stored_shape, size)
-        names, offsets = [table.names[i] for i in group], [table.offsets[i] for i in group]
+        offsets = [table.offsets[number] for number in group]
         if not size:
-            tensors.update((name, torch.empty(shape, dtype=dtype, device=device)) for name in names)
+            made = [torch.empty(shape, dtype=dtype, device=device) for _ in group]
         elif separate or len(tensors) <= _MOST_SEPARATE:
-            views = (storage(offset, size).view(dtype).view(shape) for offset in offsets)
-            tensors.update(zip(names, views, strict=True))
+            made = [storage(offset, size).view(dtype).view(shape) for offset in offsets]
         else:
-            first, width = offsets[0], dtype.itemsize
-            whole = storage(first, offsets[-1] + size - first).view(dtype)
-            strides = whole[: size // width].view(shape).stride()
-            for run in _even_runs(offsets):
-                step = offsets[run[-1]] - offsets[run[-2]] if len(run) > 1 else 0
-                start = (offsets[run[0]] - first) // width
-                stack = whole.as_strided((len(run), *shape), (step // width, *strides), start)
-                tensors.update(
-                    zip(names[run.start : run.stop : run.step], stack.unbind(), strict=True)
-                )
-    return tensors
+            whole = storage(offsets[0], offsets[-1] + size - offsets[0]).view(dtype)
+            made = _views(whole, shape, offsets)
+        for number, tensor in zip(group, made, strict=True):
+            tensors[number] = tensor
+    return dict(zip(table.names, tensors, strict=True))
 
 
 def _as_numpy(rank: Rank) -> dict[str, Any]:

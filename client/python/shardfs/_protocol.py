@@ -8,6 +8,7 @@ import mmap
 import os
 import socket
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from . import _cuda
@@ -29,7 +30,7 @@ class Table(NamedTuple):
     dtypes: list[bytes]  # padded with NULs
     shapes: list[tuple[int, ...]]
     offsets: list[int]
-    sizes: list[int]
+    sizes: Sequence[int]
 
 
 class HostMemory(mmap.mmap):
@@ -90,8 +91,8 @@ def _read_table(fd: int, count: int, extent_count: int) -> Table:
         extents = struct.unpack_from(f"<{extent_count}q", mapped, len(rows))
         text = mapped[len(rows) + 8 * extent_count :]
     words, halves = memoryview(rows).cast("Q"), memoryview(rows).cast("I")
-    offsets, sizes, starts, firsts = (words[column::7].tolist() for column in range(4))
-    lengths, dims = halves[8::14].tolist(), halves[9::14].tolist()
+    offsets, sizes, starts, firsts = (words[column::7] for column in range(4))
+    lengths, dims = halves[8::14], halves[9::14]
     names = text.decode("utf-8", "surrogateescape").split("\0")[:-2]
     if len(names) != count:  # a name holds a NUL
         names = [
@@ -100,7 +101,7 @@ def _read_table(fd: int, count: int, extent_count: int) -> Table:
         ]
     dtypes = [dtype for (dtype,) in struct.iter_unpack("40x16s", rows)]
     shapes = [extents[first : first + n] for first, n in zip(firsts, dims, strict=True)]
-    return Table(names, dtypes, shapes, offsets, sizes)
+    return Table(names, dtypes, shapes, offsets.tolist(), sizes)
 
 
 class Rank:
