@@ -12,6 +12,7 @@ from pathlib import Path
 import shardfs
 
 BINARY = Path(os.environ.get("SHARDFS_BUILD", Path(__file__).parents[1] / "build")) / "shardfs"
+PAUSE = 0.1  # seconds before a load, for the last one's memory to be given back
 
 
 class Mount:
@@ -39,7 +40,7 @@ class Mount:
             job.rmdir()
 
     def seconds(self, *lines: object) -> float:
-        time.sleep(0.1)  # for the last job's memory to be given back
+        time.sleep(PAUSE)
         with self.job(*lines) as (_, seconds):
             return seconds
 
@@ -53,7 +54,7 @@ class Mount:
             return start, end
 
     def load(self, *lines: object) -> float:
-        time.sleep(0.1)
+        time.sleep(PAUSE)
         start, end = self.span(*lines)
         return end - start
 

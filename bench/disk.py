@@ -10,7 +10,6 @@ from pathlib import Path
 
 import data
 import peers
-import shardfs
 from daemon import Mount
 from report import Bench, rate_row, time_row
 
@@ -62,14 +61,5 @@ def cold(bench: Bench, mount: Mount) -> None:
 
 
 def cold_others(bench: Bench, mount: Mount) -> None:
-    """The installed loaders, once each from the disk."""
-    data.evict(bench.files)
-    with mount.job(bench.checkpoint) as (job, seconds):
-        start = time.perf_counter()
-        tensors = shardfs.attach(job)
-        ours = bench.size / (seconds + time.perf_counter() - start)
-        sums = peers.fingerprint(tensors)
-        del tensors
-    rate_row("shardfs", ours)
-    for name, rate in peers.rates(bench, sums, cold=True):
-        rate_row(name, rate, ours, "shardfs")
+    """The installed loaders, from the disk."""
+    peers.print_rates(peers.rates(bench, mount, cold=True))

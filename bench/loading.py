@@ -11,11 +11,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import data
 import peers
-import shardfs
 import torch
 from daemon import Mount, mounted
 from report import Bench, rate_row, row, time_row, timed
@@ -31,6 +31,15 @@ while not select.select([0], [], [], 0.0005)[0]:
     times.append((start, time.perf_counter() - start))
 for start, seconds in times:
     print(start, seconds)
+"""
+_MULTIPLIER = """
+import select, torch
+square = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+print((square @ square)[0, 0].item(), flush=True)
+while not select.select([0], [], [], 0)[0]:
+    for _ in range(50):
+        square @ square
+    torch.cuda.synchronize()
 """
 
 
@@ -151,20 +160,31 @@ def sharing(bench: Bench, mount: Mount) -> None:
     row("an idle mount", f"{(_cpu_seconds(mount) - before) / 3:.3%}", "of one CPU")
 
 
+def busy(bench: Bench, mount: Mount) -> None:
+    """A cached load while another process keeps the GPU busy."""
+    if not mount.on_gpu:
+        row("left out", "no GPU")
+        return
+    alone = bench.size / bench.median(lambda: mount.load(bench.checkpoint))
+    command = [sys.executable, "-c", _MULTIPLIER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert other.stdout
+        if not other.stdout.readline():
+            raise SystemExit("the other process could not use the GPU")
+        found = peers.rates(replace(bench, peers=["instanttensor"]), mount, cold=False)
+    rate_row("shardfs alone", alone)
+    peers.print_rates(found)
+
+
 def others(bench: Bench, mount: Mount) -> None:
     """The installed loaders, cached. None of them hashes."""
-    ours = bench.size / bench.median(lambda: mount.load(bench.checkpoint))
-    rate_row("shardfs", ours)
-    with mount.job(bench.checkpoint) as (job, _):
-        (job / "ctl").write_text("verify\n")
-        sums = peers.fingerprint(shardfs.attach(job))
-        attaching = bench.median(lambda: peers.in_new_process(peers.attach_seconds, job))
-    bench.rates["shardfs"] = ours
-    for name, rate in peers.rates(bench, sums, cold=False):
-        bench.rates[name] = rate
-        rate_row(name, rate, ours, "shardfs")
-    if "safetensors" in bench.rates:
-        plain = bench.size / bench.rates["safetensors"]
+    found = peers.rates(bench, mount, cold=False)
+    peers.print_rates(found)
+    bench.rates |= found
+    if "safetensors" in found:
+        with mount.job(bench.checkpoint) as (job, _):
+            attaching = bench.median(lambda: peers.in_new_process(peers.attach_seconds, job))
+        plain = bench.size / found["safetensors"]
         row(
             "a new process attaches",
             f"{attaching * 1e3:.2f} ms",

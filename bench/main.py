@@ -15,14 +15,14 @@ from computing import compute
 from daemon import mounted
 from digests import digest
 from disk import cold, cold_others
-from loading import host, kinds, load, others, sharing
+from loading import busy, host, kinds, load, others, sharing
 from peers import PEERS
 from report import Bench
 
 # Those that empty the page cache come last.
 CASES = {
     case.__name__: case
-    for case in (load, kinds, sharing, compute, digest, host, others, cold, cold_others)
+    for case in (load, kinds, sharing, compute, digest, host, others, busy, cold, cold_others)
 }
 
 

@@ -8,18 +8,19 @@ import contextlib
 import importlib.util
 import multiprocessing
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import data
 import shardfs
 import torch
-from report import Bench, row
+from daemon import PAUSE, Mount
+from report import Bench, rate_row, row
 
 Tensors = dict[str, torch.Tensor]
 Result = TypeVar("Result")
@@ -74,6 +75,7 @@ class Peer:
     cached: tuple[str, ...] = ("",)
     cold: tuple[str, ...] = ("",)
     needs_gpu: bool = False
+    reuses_memory: bool = False  # that PyTorch kept from a load just before
 
 
 _KEEP = "INSTANTTENSOR_CACHE_BUFFER=1"
@@ -97,6 +99,9 @@ PEERS = {
         ),
     ),
 }
+PEERS["instanttensor, reusing memory"] = replace(
+    PEERS["instanttensor"], cold=(), reuses_memory=True
+)
 
 
 def synchronize() -> None:
@@ -113,11 +118,15 @@ def fingerprint(tensors: Tensors) -> dict[str, int]:
     return sums
 
 
-def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
+def _new_process() -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "numpy"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *arguments).result()
+    return ProcessPoolExecutor(1, context)
+
+
+def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    with _new_process() as process:
+        return process.submit(function, *arguments).result()
 
 
 def attach_seconds(job: Path) -> float:
@@ -129,45 +138,69 @@ def attach_seconds(job: Path) -> float:
     return seconds
 
 
-def _measure(name: str, way: str, bench: Bench, cold: bool) -> tuple[float, dict[str, int]]:
+def _start(name: str, way: str, files: list[Path]) -> None:
     os.environ.update(setting.partition("=")[::2] for setting in way.split())
-    loader, times = contextlib.contextmanager(PEERS[name].load), []
     torch.zeros(1, device=DEVICE)
-    with loader([str(file) for file in (bench.folder / "warm").glob("*.safetensors")]):
+    with contextlib.contextmanager(PEERS[name].load)(list(map(str, files))):
         synchronize()
-    if not cold:
-        data.cache(bench.files)
-    for _ in range(1 if cold else min(bench.repeats, 3)):
-        if cold:
-            data.evict(bench.files)
+
+
+def _load(name: str, files: list[Path]) -> tuple[float, dict[str, int]]:
+    peer = PEERS[name]
+    for _ in range(1 + peer.reuses_memory):
         start = time.perf_counter()
-        with loader([str(file) for file in bench.files]) as tensors:
+        with contextlib.contextmanager(peer.load)(list(map(str, files))) as tensors:
             synchronize()
-            times.append(time.perf_counter() - start)
+            seconds = time.perf_counter() - start
             sums = fingerprint(tensors)
         del tensors
-        torch.cuda.empty_cache()  # so that each load allocates its memory, as each job does
-    return statistics.median(times), sums
+    torch.cuda.empty_cache()  # so that the next load allocates its memory, as each job does
+    return seconds, sums
 
 
-def rates(bench: Bench, sums: dict[str, int], cold: bool) -> Iterator[tuple[str, float]]:
-    """Of the loaders that are installed. Each must give the tensors that have these sums."""
-    if not (bench.folder / "warm").exists():
-        data.write_checkpoint(bench.folder / "warm", data.expert_shapes(0.1, 16))
+def _ways(bench: Bench, cold: bool) -> Iterator[tuple[str, str]]:
     for name, peer in PEERS.items():
-        if bench.peers and name not in bench.peers:
-            continue
-        if not importlib.util.find_spec(peer.module) or (peer.needs_gpu and DEVICE == "cpu"):
-            continue
-        times = []
-        for way in peer.cold if cold else peer.cached:
-            try:
-                seconds, theirs = in_new_process(_measure, name, way, bench, cold)
-            except Exception as error:
+        usable = importlib.util.find_spec(peer.module) and not (peer.needs_gpu and DEVICE == "cpu")
+        if usable and (name in bench.peers or not bench.peers):
+            yield from ((name, way) for way in (peer.cold if cold else peer.cached))
+
+
+def rates(bench: Bench, mount: Mount, cold: bool) -> dict[str, float]:
+    """Of shardfs and the installed loaders, which take turns. All must give the same tensors."""
+    with mount.job(bench.checkpoint) as (job, _):
+        (job / "ctl").write_text("verify\n")
+        sums = fingerprint(shardfs.attach(job))
+    warm = bench.folder / "warm"
+    if not warm.exists():
+        data.write_checkpoint(warm, data.expert_shapes(0.1, 16))
+
+    def measure(name: str, process: ProcessPoolExecutor | None) -> float:
+        if cold:
+            data.evict(bench.files)
+        if not process:
+            return mount.load(bench.checkpoint)
+        time.sleep(PAUSE)
+        seconds, theirs = process.submit(_load, name, bench.files).result()
+        if theirs != sums:
+            raise SystemExit(f"{name} and shardfs loaded different tensors")
+        return seconds
+
+    with contextlib.ExitStack() as stack:
+        loaders: list[tuple[str, ProcessPoolExecutor | None]] = [("shardfs", None)]
+        for name, way in _ways(bench, cold):
+            process = stack.enter_context(_new_process())
+            started = process.submit(_start, name, way, sorted(warm.glob("*.safetensors")))
+            if error := started.exception():
                 row(name, "failed", f"{way} {error!r:.200}")
-                continue
-            if theirs != sums:
-                raise SystemExit(f"{name} and shardfs loaded different tensors")
-            times.append(seconds)
-        if times:
-            yield name, bench.size / min(times)
+            else:
+                loaders.append((name, process))
+        times = bench.medians(*(partial(measure, *loader) for loader in loaders))
+    best: dict[str, float] = {}
+    for (name, _), seconds in zip(loaders, times, strict=True):
+        best[name] = max(best.get(name, 0), bench.size / seconds)
+    return best
+
+
+def print_rates(found: dict[str, float]) -> None:
+    for name, rate in found.items():
+        rate_row(name, rate, found["shardfs"], "" if name == "shardfs" else "shardfs")
