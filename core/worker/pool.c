@@ -46,7 +46,7 @@ int pool_start(struct runtime *opened, struct error *error)
     runtime = opened;
     /* A lane that loses its CPU while it holds the driver's lock stops the others. */
     size_t cpus = usable_cpus();
-    busy_lanes = MIN(cpus - (runtime->backend->is_host ? 0 : cpus / 8), MOST_BUSY_LANES);
+    busy_lanes = MIN(cpus - (!runtime->backend->is_host && cpus >= 8), MOST_BUSY_LANES);
     for (; made < (runtime->backend->is_host ? 1 : busy_lanes + 1); made++) {
         struct lane *lane;
         int result = make_lane(&lane, error);
