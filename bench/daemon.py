@@ -44,18 +44,18 @@ class Mount:
         with self.job(*lines) as (_, seconds):
             return seconds
 
-    def span(self, *lines: object, name: str = "bench") -> tuple[float, float]:
+    def span(self, *lines: object, name: str = "bench", ranks: int = 1) -> tuple[float, float]:
         """When `run` was written, and when this process had attached every rank."""
         with self.job(*lines, name=name) as (job, seconds):
             start = time.perf_counter() - seconds
-            ranks = [shardfs.attach(job, int(rank)) for rank in os.listdir(job / "ranks")]
+            attached = [shardfs.attach(job, rank) for rank in range(ranks)]
             end = time.perf_counter()
-            del ranks
+            del attached
             return start, end
 
-    def load(self, *lines: object) -> float:
+    def load(self, *lines: object, ranks: int = 1) -> float:
         time.sleep(PAUSE)
-        start, end = self.span(*lines)
+        start, end = self.span(*lines, ranks=ranks)
         return end - start
 
     def processes(self) -> list[int]:

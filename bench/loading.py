@@ -102,7 +102,7 @@ def kinds(bench: Bench, mount: Mount) -> None:
     unseen = mount.load(*sums)
     plain, split, seen, small, resident = bench.medians(
         lambda: mount.load(bench.checkpoint),
-        lambda: mount.load(bench.checkpoint, "tp=4", "dtype=f16"),
+        lambda: mount.load(bench.checkpoint, "tp=4", "dtype=f16", ranks=4),
         lambda: mount.load(*sums),
         lambda: mount.load(experts[0].parent),
         lambda: mount.seconds(experts[0].parent),
