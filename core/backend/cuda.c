@@ -14,6 +14,7 @@ struct cuda_queue {
     struct queue base;
     cu_stream stream;
     cu_address staged;
+    bool uses_copy_engine;
     cu_address pinned; /* the host's staging, as kernels address it */
 };
 
@@ -251,6 +252,10 @@ static int cuda_open_queue(struct runtime *runtime, struct staging *staging, str
 {
     struct cuda_queue *queue = NEW(struct cuda_queue, 1);
     queue->base = (struct queue){runtime, staging};
+    /* The copy engine wastes less of the bus than a kernel's reads do, but leaves it idle between
+     * one copy and the next. The other queues' kernels fill those gaps. */
+    static _Atomic unsigned made;
+    queue->uses_copy_engine = made++ % 2;
     int result = prepare_queue(as_cuda(runtime), queue, error);
     if (result < 0)
         cuda_close_queue(&queue->base);
@@ -266,6 +271,10 @@ static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, struct e
     struct batch *batch = &base->staging->batches[slot];
     cu_address described = queue->pinned + (cu_address)((char *)batch - (char *)base->staging);
     unsigned blocks = PULL_BLOCKS + batch->tile_count + batch->copy_count;
+    if (bytes && queue->uses_copy_engine) {
+        CU(cuMemcpyHtoDAsync_v2, queue->staged, base->staging->slots[slot], bytes, queue->stream);
+        bytes = 0; /* are left for the kernel to pull */
+    }
     batch->done = 0;
     cu_address from = queue->pinned + (cu_address)slot * SLOT_BYTES;
     unsigned words = (unsigned)divide_up(bytes, 16);
@@ -292,8 +301,11 @@ static int cuda_hash(struct queue *base, const struct memory *memory, uint64_t b
 {
     struct cuda_runtime *cuda = as_cuda(base->runtime);
     struct cuda_queue *queue = CONTAINER(base, struct cuda_queue, base);
-    /* The tiles' digests come back in the first slot, as many at a time as it holds. */
-    const uint64_t each = PART_BYTES / TILE_BYTES, most = PIECE_BYTES / sizeof(struct digest);
+    /* The tiles' digests come back in the first slot, as many at a time as it holds. Short of the
+     * end, the rest is still streaming in, and a launch of one part leaves room for its kernels. */
+    const uint64_t each = PART_BYTES / TILE_BYTES;
+    const uint64_t most =
+        (first + count) * PART_BYTES < bytes ? each : PIECE_BYTES / sizeof(struct digest);
     const uint64_t end = MIN(MAX(1, divide_up(bytes, TILE_BYTES)), (first + count) * each);
     struct digest *tiles = (struct digest *)base->staging->slots[0];
     cu_address address = memory->address;

@@ -178,8 +178,7 @@ template <typename Item> static __device__ Item fetch(const Item *remote)
     return item;
 }
 
-/* Stages a share of a slot. The copy engine would leave the bus idle between one lane's copy and
- * the next, whereas the kernels of several lanes overlap. */
+/* Stages a share of a slot. There are no words if the copy engine has staged it. */
 static __device__ void pull(gpu_slot *staged, const uint4 *slot, uint32_t words, uint32_t share)
 {
     const uint32_t step = PULL_BLOCKS * KERNEL_THREADS;
