@@ -5,6 +5,7 @@
 
 #include "core/base/text.h"
 #include "core/compute/expr.h"
+#include "core/shard/catalog.h"
 
 enum { MAX_STEPS = 1 << 21 };
 
@@ -47,9 +48,10 @@ static const struct scope *scope_of(const struct program *program, const char *j
     return program->scopes.at[i];
 }
 
-void program_init(struct program *program, struct team *team, bool on_host)
+void program_init(struct program *program, struct team *team, bool on_host,
+                  atomic_size_t *described)
 {
-    *program = (struct program){team, on_host};
+    *program = (struct program){team, on_host, .described = described};
     add_scope(program, "");
 }
 
@@ -103,21 +105,37 @@ static int evaluate_term(struct program *program, const struct term *term, const
     return 0;
 }
 
+/* Holds the steps from `first` on to the limits. A new name for an old value takes no step yet, but
+ * counts as the copy that it may become: a line with a * can double the names. */
+static int account(struct program *program, size_t first, struct error *error)
+{
+    struct launch copy = {{LAUNCH_COPY, .view_count = 2}, .label = program->label};
+    size_t bytes = first == program->steps.count ? script_bytes_for(&copy) : 0;
+    for (size_t i = first; i < program->steps.count; i++) {
+        const struct step *step = &program->steps.at[i];
+        size_t slices = step->collective ? 2 * (size_t)program->team->group.count : 0;
+        bytes += script_bytes_for(&step->launch) + slices * sizeof(struct slice);
+    }
+    program->counted += MAX(program->steps.count - first, 1);
+    if (program->counted > MAX_STEPS)
+        return FAIL(error, E2BIG, "the job's steps are above the limit of %d a rank", MAX_STEPS);
+    return script_check_size(atomic_fetch_add(program->described, bytes) + bytes, error);
+}
+
 /* Runs the line once, with `text` for its *. */
 static int evaluate(struct program *program, const struct let *let, const char *text,
                     struct value **made, struct error *error)
 {
     struct expr *stack[MAX_TERMS] = {0};
-    size_t depth = 0;
+    size_t depth = 0, first = program->steps.count;
     EACH (term, let->terms) {
         struct expr *value = NULL;
         depth -= term->arguments;
         TRY(evaluate_term(program, term, text, stack + depth, &value, error));
         stack[depth++] = value;
     }
-    if (program->steps.count > MAX_STEPS)
-        return FAIL(error, E2BIG, "the job's steps are above the limit of %d a rank", MAX_STEPS);
-    return materialise(program, stack[0], false, made, error);
+    TRY(materialise(program, stack[0], false, made, error));
+    return account(program, first, error);
 }
 
 static int run_line(struct program *program, const struct let *let, bool staged, bool *ran,
@@ -144,6 +162,9 @@ static int run_line(struct program *program, const struct let *let, bool staged,
             continue;
         AUTO_FREE char *text = duplicate(name + before, strlen(name) - fixed);
         made[count] = (struct binding){fill_in(let->name, text), .line = let->line};
+        if (strlen(made[count].name) > MAX_TENSOR_NAME)
+            return FAIL(error, E2BIG, "line %u: a tensor's name is above the limit of %d bytes",
+                        let->line, MAX_TENSOR_NAME);
         program_begin(program, let->line, made[count].name);
         if (evaluate(program, let, text, &made[count].value, error) < 0)
             return FAIL(error, -error->code, "%s: %s", program->label, error->text);

@@ -55,12 +55,17 @@ struct program {
     VECTOR(struct step) steps;
     bool *ran; /* for each let line */
 
+    /* What the limits count. */
+    size_t counted;           /* steps */
+    atomic_size_t *described; /* bytes, with those of the node's other ranks */
+
     /* Of the tensor that is being worked out. */
     char *label;
     VECTOR(struct expr *) expressions;
 };
 
-void program_init(struct program *program, struct team *team, bool on_host);
+void program_init(struct program *program, struct team *team, bool on_host,
+                  atomic_size_t *described);
 void program_add_operand(struct program *program, const char *job, const struct plan *plan,
                          size_t rank);
 /* With `staged`, a line whose operands are on another pipeline stage is passed over. */

@@ -22,14 +22,35 @@ static struct script_table *table_of(struct buffer *draft)
     return (struct script_table *)draft->data;
 }
 
+static uint32_t label_size(const struct launch *launch)
+{
+    return (uint32_t)round_up(strlen(launch->label) + 1, 8);
+}
+
+size_t script_bytes_for(const struct launch *launch)
+{
+    struct launch_header is = launch->is;
+    is.label_size = label_size(launch);
+    size_t bytes = sizeof(is);
+#define COUNT(array, count) bytes += is.count * sizeof(*launch->array);
+    ARRAYS(COUNT)
+    return bytes;
+}
+
+int script_check_size(size_t size, struct error *error)
+{
+    if (size > MAX_SCRIPT_BYTES)
+        return FAIL(error, E2BIG, "the description of the job's steps is above the limit of %s",
+                    size_text(MAX_SCRIPT_BYTES).text);
+    return 0;
+}
+
 int script_add(struct buffer *draft, const struct launch *launch, struct error *error)
 {
     table_of(draft);
-    if (draft->size > MAX_SCRIPT_BYTES)
-        return FAIL(error, E2BIG, "the description of the job's steps is above the limit of %s",
-                    size_text(MAX_SCRIPT_BYTES).text);
+    TRY(script_check_size(draft->size + script_bytes_for(launch), error));
     struct launch copy = *launch;
-    copy.is.label_size = (uint32_t)round_up(strlen(launch->label) + 1, 8);
+    copy.is.label_size = label_size(launch);
     AUTO_FREE char *label = copy.label = NEW(char, copy.is.label_size);
     memcpy(label, launch->label, strlen(launch->label) + 1);
     buffer_add(draft, &copy.is, sizeof(copy.is));

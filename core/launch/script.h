@@ -26,6 +26,10 @@ struct script_report {
 /* Whether any of the ranks needs scratch memory. `script` may be NULL. */
 bool script_needs_scratch(const struct script_table *script, size_t ranks);
 
+/* The bytes that a script takes for a launch, and whether it may take as many as `size`. */
+size_t script_bytes_for(const struct launch *launch);
+int script_check_size(size_t size, struct error *error);
+
 /* Drafting, one rank after another. All zeros is an empty draft. */
 int script_add(struct buffer *draft, const struct launch *launch, struct error *error);
 void script_end_rank(struct buffer *draft, size_t rank, uint64_t scratch_bytes);

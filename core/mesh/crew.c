@@ -30,6 +30,7 @@ struct member {
 static VECTOR(struct operand *) operands;
 static struct message request, targets, scratches;
 static struct buffer script;
+static atomic_size_t described_bytes;
 static struct manifest manifest;
 static const struct plan *layout; /* the first operand's plan, or the load's own */
 static struct mapping board;
@@ -84,7 +85,8 @@ static int import(struct member *member, const struct message *message, struct m
 static int build_program(struct member *member, struct error *error)
 {
     struct program *program = &member->program;
-    program_init(program, &member->team, backend_for(&member->device->identity)->is_host);
+    program_init(program, &member->team, backend_for(&member->device->identity)->is_host,
+                 &described_bytes);
     for (size_t i = 0; i < operands.count; i++) {
         const struct operand *operand = operands.at[i];
         program_add_operand(program, ((struct crew_memory *)operand->message.data)->job,

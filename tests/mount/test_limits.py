@@ -203,3 +203,40 @@ def test_the_search_of_a_glob(host, tmp_path):
     (tmp_path / "f").touch()
     assert len(search(1440).done().result["shards"]) == 1440
     assert "limit of 2097152 directory entries" in search(1450).failure()
+
+
+def doubling(times, pad=""):
+    """Lines that make 2^times names for one tensor, and keep none of them."""
+    return [
+        "op=compute",
+        "let _ = zeros(1)",
+        *(f"let _{chr(97 + n)}{pad}* = {{:*}}" for n in range(times)),
+    ]
+
+
+def test_the_steps_of_a_rank(host):
+    assert host.run(*doubling(21)).done().tensors() == {}
+    for last in ("{:_}", "{:_} + 1"):
+        assert host.run(*doubling(21), f"let y = {last}").failure() == (
+            "line 24, tensor 'y': the job's steps are above the limit of 2097152 a rank"
+        )
+
+
+def test_the_description_of_the_steps_of_all_ranks(host, tmp_path):
+    path = ck.small(tmp_path / "m.safetensors")
+    lines = *doubling(13, pad="n" * 5000), "let y = {in:w}"  # 254 MiB of names on each rank
+    operand = host.job("in").write(path, "replicas=3", "run").done()
+    assert list(host.run(*lines).done().tensors()) == ["y"]
+    operand.path.rmdir()
+    host.job("in").write(path, "replicas=5", "run").done()
+    reason = host.run(*lines).failure()
+    assert reason.endswith("the description of the job's steps is above the limit of 1.0 GiB")
+
+
+def test_the_name_of_a_computed_tensor(host, tmp_path):
+    name = "n" * 65534
+    host.job("in").write(ck.write(tmp_path / "m", {name: tensor("U8", 1)}), "run").done()
+    assert list(host.run("op=compute", "let a* = {in:*}").done().tensors()) == ["a" + name]
+    reason = host.run("op=compute", "let ab* = {in:*}").failure()
+    assert reason.endswith("name is above the limit of 65535 bytes")
+    assert reason.startswith("line 2")
