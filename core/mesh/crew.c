@@ -147,6 +147,7 @@ static int send_plan(struct error *error)
              (struct plan_rank){like->number, like->tp, like->pp, like->replica, like->device});
         TRY(program_place(&members[i].program, &plan, &script, error));
     }
+    TRY(plan_check_text(&plan, error));
     TRY(send_to_parent(CREW_SCRIPT, sealed_file("shardfs-script", script.data, script.size),
                        "store the job's script", error));
     return send_to_parent(CREW_PLAN, plan_seal(&plan), "store the job's plan", error);

@@ -83,6 +83,17 @@ int plan_add_tensor(struct plan *plan, struct plan_tensor tensor, const uint64_t
     return 0;
 }
 
+int plan_check_text(const struct plan *plan, struct error *error)
+{
+    uint64_t bytes = plan->ranks.count * strlen(plan_text(plan, plan->metadata));
+    EACH (tensor, plan->tensors)
+        bytes += tensor->name_length;
+    if (bytes > GIB)
+        return FAIL(error, E2BIG,
+                    "the ranks' tensor names and metadata are above the limit of 1 GiB in all");
+    return 0;
+}
+
 static int compare_moves(const void *left, const void *right)
 {
     const struct move *a = left, *b = right;

@@ -89,6 +89,8 @@ uint64_t plan_dense_bytes(const struct plan *plan, size_t rank);
 uint64_t plan_add_text(struct plan *plan, const void *data, size_t size);
 int plan_add_tensor(struct plan *plan, struct plan_tensor tensor, const uint64_t *shape,
                     uint64_t *offset, struct error *error);
+/* Ranks share a draft's text, but each has a copy in its file and its table. This limits those. */
+int plan_check_text(const struct plan *plan, struct error *error);
 void plan_order_moves(struct plan *plan);
 int plan_seal(const struct plan *plan); /* returns the memory file */
 

@@ -199,6 +199,7 @@ int plan_tensors(const struct manifest *manifest, const struct devices *devices,
         PUSH(plan->ranks, (struct plan_rank){number, at.tp, at.pp, at.replica, i % used.count});
         TRY(fill_rank(&layout, at, plan, error));
     }
+    TRY(plan_check_text(plan, error));
     if (mesh->tp > 1 && !layout.any_split)
         return FAIL(error, EINVAL,
                     "tp=%u, but no tensor is split: no usual plan fits %s%s; add split=GLOB:DIM",

@@ -117,6 +117,20 @@ def test_the_number_of_tensors_in_all_ranks(host, tmp_path):
     assert "above the limit of 8388608 in all" in host.run(path, "replicas=129").failure()
 
 
+def test_the_names_and_metadata_of_all_ranks(host, tmp_path):
+    refused = "the ranks' tensor names and metadata are above the limit of 1 GiB in all"
+    names = {f"{n:03}".ljust(32768, "n"): tensor("U8", 1) for n in range(256)}
+    path = ck.write(tmp_path / "m.safetensors", names)
+    assert len(host.run(path, "replicas=128").done().result["ranks"]) == 128
+    assert host.run(path, "replicas=129").failure() == refused
+
+    header = b'{"__metadata__":{"k":"%s"},"w":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}}'
+    with_text(path, header % (b"v" * (8 * MIB - 100)))
+    assert host.run(path, "replicas=129").failure() == refused
+    host.job("in").write(path, "replicas=128", "run").done()
+    assert host.run("op=compute", f"let {'n' * 200} = {{in:w}}").failure() == refused
+
+
 def test_companions_above_the_limits_are_left_out(host, tmp_path):
     path, names = ck.small(tmp_path / "m.safetensors"), [f"vocab{n:02}" for n in range(65)]
     for name in names:
