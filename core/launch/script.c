@@ -32,8 +32,8 @@ size_t script_bytes_for(const struct launch *launch)
     struct launch_header is = launch->is;
     is.label_size = label_size(launch);
     size_t bytes = sizeof(is);
-#define COUNT(array, count) bytes += is.count * sizeof(*launch->array);
-    ARRAYS(COUNT)
+#define MEASURE(array, count) bytes += is.count * sizeof(*launch->array);
+    ARRAYS(MEASURE)
     return bytes;
 }
 
