@@ -13,6 +13,7 @@ from pathlib import Path
 
 import checkpoints
 import pytest
+from processes import in_role, is_alive, open_files, read_each, signal_each
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHARDFS_BUILD", ROOT / "build")).resolve()
@@ -33,46 +34,17 @@ def text(path):
     return path.read_text().removesuffix("\n")
 
 
-def children(pid):
-    with contextlib.suppress(OSError):
-        return [
-            int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        ]
-    return []
-
-
-def descendants(pid):
-    return [found for child in children(pid) for found in (child, *descendants(child))]
-
-
-def is_alive(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
-
-
-def open_files(pid):
-    found = []
-    with contextlib.suppress(OSError):
-        for fd in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                found.append(os.readlink(fd))
-    return found
-
-
 @contextlib.contextmanager
 def stalled(mount, model):
     """A job that has its plan and cannot go on, because the workers are stopped."""
     workers, held = mount.processes("worker"), mount.resident()
-    for pid in workers:
-        os.kill(pid, signal.SIGSTOP)
+    signal_each(workers, signal.SIGSTOP)
     try:
         job = mount.run(model)
         until(lambda: mount.resident() > held)
         yield job
     finally:
-        for pid in set(workers) & set(mount.processes("worker")):
-            os.kill(pid, signal.SIGCONT)
+        signal_each(set(workers) & set(mount.processes("worker")), signal.SIGCONT)
 
 
 def blocked_cat(path):
@@ -181,9 +153,7 @@ class Mount:
     def kill(self):
         """Ends the server and every helper at once, and has the keeper unmount."""
         self.process.send_signal(signal.SIGSTOP)
-        for pid in self.processes():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        signal_each(self.processes(), signal.SIGKILL)
         self.process.terminate()
         self.process.send_signal(signal.SIGCONT)
         self.process.wait(30)
@@ -207,23 +177,14 @@ class Mount:
         ), self.log.read_text()
 
     def processes(self, role=""):
-        found = []
-        for pid in descendants(self.process.pid):
-            with contextlib.suppress(OSError):
-                if f"--role={role}".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
-                    found.append(pid)
-        # A helper looks like the server that is starting it, and comes after it.
-        return found[:1] if role == "server" else found
+        return in_role(self.process.pid, role)
 
     def spare_opener(self):
         """Waits for the opener that the next job will get."""
 
         def find():
-            for pid in self.processes("opener"):
-                with contextlib.suppress(OSError):
-                    if Path(f"/proc/{pid}/comm").read_text() == "shardfs-spare\n":
-                        return pid
-            return None
+            names = read_each(self.processes("opener"), "comm")
+            return next((pid for pid in names if names[pid] == "shardfs-spare\n"), None)
 
         return until(find)
 

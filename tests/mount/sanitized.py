@@ -7,7 +7,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import DRIVERS, Mount, is_alive, until
+from harness import DRIVERS, Mount, until
+from processes import is_alive
 
 REPORTS = Path(os.environ["SHARDFS_REPORTS"])
 seen = set()

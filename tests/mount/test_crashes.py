@@ -23,14 +23,13 @@ from harness import (
     Mount,
     as_root,
     blocked_cat,
-    is_alive,
-    open_files,
     run,
     stalled,
     take_descriptors,
     text,
     until,
 )
+from processes import is_alive, look_at, open_files, signal_each
 
 both_ways = pytest.mark.parametrize("end", [Mount.kill_server, Mount.restart])
 CHANGING = {
@@ -243,8 +242,7 @@ def test_commands_go_on_from_the_one_that_was_waiting(start, gpus, model):
     gpus.set("hold", 1)
     job = mount.run(model)
     until(lambda: any(str(model) in open_files(pid) for pid in mount.processes("worker")))
-    for pid in mount.processes("worker"):
-        os.kill(pid, signal.SIGSTOP)
+    signal_each(mount.processes("worker"), signal.SIGSTOP)
     with subprocess.Popen(["tee", job / "ctl"], stdin=subprocess.PIPE) as writer:
         writer.stdin.write(b"cancel\nrun\n")
         writer.stdin.close()
@@ -366,16 +364,22 @@ def install(path, content):
     path.chmod(0o755)
 
 
+def all_run(mount, program):
+    """Whether the server and its helpers do, with a worker among them."""
+    found = look_at(mount.processes(), lambda folder: (folder / "exe").samefile(program))
+    return all(found.values()) and found.keys() & mount.processes("worker")
+
+
 def test_restart_runs_the_installed_program_and_a_crash_does_not(start, installed, model):
     mount = start("--host-adapters", "1", program=installed)
     job, old = mount.run(model).done(), text(mount / "version")
     new = "9" + old[1:]
     install(installed, installed.read_bytes().replace(f"{old}\0".encode(), f"{new}\0".encode()))
     mount.kill_server()
-    assert text(mount / "version") == old
+    assert text(mount / "version") == old and not all_run(mount, installed)
     mount.restart()
     assert text(mount / "version") == new
-    assert all(Path(f"/proc/{pid}/exe").samefile(installed) for pid in mount.processes())
+    until(lambda: all_run(mount, installed))
     installed.unlink()
     mount.kill_server()
     assert text(mount / "version") == new and job.tensors() == ck.read(model)

@@ -4,24 +4,11 @@ import os
 import shutil
 import signal
 import socket
-from pathlib import Path
 
 import checkpoints as ck
 import pytest
-from harness import (
-    BUILD,
-    DRIVERS,
-    ROOT,
-    Mount,
-    as_root,
-    descendants,
-    is_alive,
-    is_mounted,
-    open_files,
-    run,
-    text,
-    until,
-)
+from harness import BUILD, DRIVERS, ROOT, Mount, as_root, is_mounted, run, text, until
+from processes import descendants, is_alive, open_files, read_each
 
 
 @as_root
@@ -147,8 +134,8 @@ def test_the_service_manager_is_told_when_it_serves(start, tmp_path, abstract):
         assert {"READY=1", f"MAINPID={mount.process.pid}"} <= set(
             manager.recv(4096).decode().split()
         )
-        for pid in mount.processes():
-            assert b"NOTIFY_SOCKET" not in Path(f"/proc/{pid}/environ").read_bytes()
+        inherited = "".join(read_each(mount.processes(), "environ").values())
+        assert "PATH=" in inherited and "NOTIFY_SOCKET" not in inherited
         mount.restart()
         mount.stop()
         assert manager.recv(4096) == b"STOPPING=1"

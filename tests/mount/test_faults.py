@@ -18,7 +18,8 @@ from pathlib import Path
 import checkpoints as ck
 import pytest
 from checkpoints import MIB, tensor
-from harness import DRIVERS, Job, is_alive, open_files, text, until
+from harness import DRIVERS, Job, text, until
+from processes import is_alive, open_files
 
 KINDS = {"allocation": 1, "read": 2, "driver call": 3}
 CAUSES = {

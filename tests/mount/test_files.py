@@ -14,6 +14,7 @@ import pytest
 from checkpoints import MIB, tensor
 from conftest import require_gpu
 from harness import DRIVERS, text, until
+from processes import read_each
 
 GIB = 1 << 30
 
@@ -85,7 +86,7 @@ def test_direct_io_is_refused(start_real, tmp_path, when):
 
 
 def peak_memory(mount):
-    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in mount.processes()]
+    statuses = read_each(mount.processes(), "status").values()
     return sum(int(s.split("VmHWM:")[1].split()[0]) << 10 for s in statuses if "VmHWM:" in s)
 
 

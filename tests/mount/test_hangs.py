@@ -1,12 +1,11 @@
 """Files that never answer. A second mount, with a stopped process, is the hung filesystem."""
 
-import contextlib
-import os
 import signal
 
 import checkpoints as ck
 import pytest
-from harness import Mount, is_mounted, open_files, until
+from harness import Mount, is_mounted, until
+from processes import open_files, signal_each
 
 
 class Hung:
@@ -19,9 +18,7 @@ class Hung:
         self.path = self.mount.run(source).done() / "ranks/0/tensors/w"
 
     def signal(self, role, number):
-        for pid in self.mount.processes(role):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+        signal_each(self.mount.processes(role), number)
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from pathlib import Path
 import checkpoints as ck
 import pytest
 from conftest import require_gpu
-from harness import DRIVERS, open_files, text, until
+from harness import DRIVERS, text, until
+from processes import open_files
 
 PRELOAD = {"LD_PRELOAD": "libumockdev-preload.so.0"}
 

@@ -9,7 +9,8 @@ import subprocess
 import checkpoints as ck
 import pytest
 from checkpoints import tensor
-from harness import blocked_cat, is_alive, stalled, text, until
+from harness import blocked_cat, stalled, text, until
+from processes import is_alive
 
 
 def shell(script, job, *arguments, **settings):

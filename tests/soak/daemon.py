@@ -1,11 +1,12 @@
 """The mount under a soak, and what its processes hold."""
 
-import contextlib
 import os
 import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from processes import in_role, open_files
 
 
 @dataclass
@@ -14,19 +15,10 @@ class Holdings:
     memory: int = 0
 
 
-def _descendants(pid: int) -> list[int]:
-    try:
-        children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-    except OSError:
-        return []
-    return [found for child in children for found in (child, *_descendants(child))]
-
-
 def _add_holdings(pid: int, total: Holdings) -> None:
     """A worker makes its lanes when it first needs them, up to a fixed number, so their rings and
     their buffers, which ask for huge pages, are left out."""
-    links = [os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
-    total.descriptors += sum("io_uring" not in link for link in links)
+    total.descriptors += sum("io_uring" not in link for link in open_files(pid))
     anonymous = 0
     for name, *values in map(str.split, Path(f"/proc/{pid}/smaps").read_text().splitlines()):
         if name == "Anonymous:":
@@ -50,13 +42,7 @@ class Daemon:
             time.sleep(0.05)
 
     def processes(self, role: str) -> list[int]:
-        found = []
-        for pid in _descendants(self.keeper.pid):
-            with contextlib.suppress(OSError):
-                if f"--role={role}".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
-                    found.append(pid)
-        # A helper looks like the server that is starting it, and comes after it.
-        return found[:1] if role == "server" else found
+        return in_role(self.keeper.pid, role)
 
     def holdings(self) -> dict[str, Holdings]:
         """By role, once the mount has no jobs and has come to rest."""
