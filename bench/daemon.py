@@ -65,7 +65,8 @@ class Mount:
                 if os.fsencode(self.path) in path.read_bytes().split(b"\0"):
                     found.append(int(path.parent.name))
         for pid in found:  # which grows, to take in every generation
-            found += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                found += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
         return sorted(set(found))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -127,12 +128,14 @@ def _four_at_once(bench: Bench, mount: Mount, spreads: list[float]) -> float:
     return max(end for _, end in spans) - min(start for start, _ in spans)
 
 
-def _cpu_seconds(mount: Mount) -> float:
-    return sum(
-        int(path.read_text().split()[0]) / 1e9
-        for pid in mount.processes()
-        for path in Path(f"/proc/{pid}/task").glob("*/schedstat")
-    )
+def _cpu_seconds(mount: Mount) -> dict[Path, float]:
+    """By thread, since some end between two readings."""
+    found = {}
+    for pid in mount.processes():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+                found[path] = int(path.read_text().split()[0]) / 1e9
+    return found
 
 
 def sharing(bench: Bench, mount: Mount) -> None:
@@ -157,7 +160,8 @@ def sharing(bench: Bench, mount: Mount) -> None:
     time.sleep(1)
     before = _cpu_seconds(mount)
     time.sleep(3)
-    row("an idle mount", f"{(_cpu_seconds(mount) - before) / 3:.3%}", "of one CPU")
+    used = sum(seconds - before.get(thread, 0) for thread, seconds in _cpu_seconds(mount).items())
+    row("an idle mount", f"{used / 3:.3%}", "of one CPU")
 
 
 def busy(bench: Bench, mount: Mount) -> None:
