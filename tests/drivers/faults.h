@@ -15,6 +15,8 @@ struct faults {
     int64_t pid;                /* or 0 for any process in the role */
     char role[16];
     char victim[64]; /* the function that failed */
+    char only[64];   /* the function whose calls count, or "" for any that is not ignored */
+    char ignored[32][64];
 };
 
 /* These allocate nothing, since the allocator calls them. */
@@ -34,11 +36,20 @@ static inline const char *role_in(int argc, char **argv)
     return argc == 2 && strncmp(argv[1], ROLE_OPTION, length) == 0 ? argv[1] + length : "";
 }
 
+static inline bool call_counts(const struct faults *faults, const char *function)
+{
+    for (size_t i = 0; i < COUNT(faults->ignored) && *faults->ignored[i]; i++)
+        if (equal(faults->ignored[i], function))
+            return false;
+    return !*faults->only || equal(faults->only, function);
+}
+
 static inline bool fault_is_due(struct faults *faults, const char *role, enum fault_kind kind,
                                 const char *function)
 {
     if (!faults || faults->kind != kind || !equal(faults->role, role) ||
-        (faults->pid && faults->pid != getpid()) || faults->left-- != 1)
+        (faults->pid && faults->pid != getpid()) || !call_counts(faults, function) ||
+        faults->left-- != 1)
         return false;
     strncpy(faults->victim, function, sizeof(faults->victim) - 1);
     return true;

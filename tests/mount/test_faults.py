@@ -11,6 +11,7 @@ import json
 import math
 import mmap
 import re
+import signal
 import struct
 import time
 from pathlib import Path
@@ -19,7 +20,7 @@ import checkpoints as ck
 import pytest
 from checkpoints import MIB, tensor
 from harness import DRIVERS, Job, text, until
-from processes import is_alive, open_files
+from processes import is_alive, open_files, read_each, signal_each
 
 KINDS = {"allocation": 1, "read": 2, "driver call": 3}
 CAUSES = {
@@ -30,7 +31,7 @@ CAUSES = {
 
 
 class Faults:
-    LAYOUT = struct.Struct("qqq16s64s")
+    LAYOUT = struct.Struct("qqq16s64s64s2048s")
 
     def __init__(self, path):
         path.write_bytes(bytes(self.LAYOUT.size))
@@ -38,15 +39,16 @@ class Faults:
             self.shared = mmap.mmap(file.fileno(), 0)
         self.env = {"SHARDFS_FAULTS": str(path), "LD_PRELOAD": str(DRIVERS / "libfaults.so")}
 
-    def arm(self, role, pid, kind, number):
-        self.shared[:] = self.LAYOUT.pack(0, number, pid, role.encode(), b"")
+    def arm(self, role, pid, kind, number, only, ignored):
+        names = b"".join(name.encode().ljust(64, b"\0") for name in ignored)
+        self.shared[:] = self.LAYOUT.pack(0, number, pid, role.encode(), b"", only.encode(), names)
         self.shared[0] = KINDS[kind]
 
     def disarm(self):
         """The function that failed, or "" if there were not that many calls."""
         self.shared[0] = 0
-        _, left, _, _, victim = self.LAYOUT.unpack(self.shared)
-        return victim.rstrip(b"\0 *").decode() or "?" * (left <= 0)
+        _, left, _, _, victim, *_ = self.LAYOUT.unpack(self.shared)
+        return victim.rstrip(b"\0").decode() or "?" * (left <= 0)
 
 
 class Load:
@@ -141,6 +143,15 @@ def settle(mount):
     until(lambda: mount.route().state == "valid")
 
 
+def end_the_spare(mount):
+    """So that the calls which start an opener count each time, not only when the spare is late.
+    There is none if the last fault struck it."""
+    time.sleep(0.03)  # it starts 20 ms after a job
+    spares = mount.processes("opener")
+    signal_each(spares, signal.SIGKILL)
+    until(lambda: not read_each(spares, "stat"))
+
+
 def attempt(job, work):
     """Runs the job and reads its result. Gives the error of the call that failed, if one did."""
     try:
@@ -180,7 +191,8 @@ def fail_once(mount, faults, work, kind, idle):
 
 
 def sweep(mount, faults, work, role, kind):
-    """Gives the functions that failed."""
+    """Gives the functions that failed. Each one's calls are counted by themselves: threads change
+    the order of calls, so one count for all could step over a function that is called once."""
     job = mount.run(*work.lines).done()
     assert work.observe(job) == work.right
     job.path.rmdir()
@@ -189,24 +201,34 @@ def sweep(mount, faults, work, role, kind):
     )
     mount.spare_opener()
     until(lambda: not leftovers.search(str(holdings(mount))))
-    idle, victims, number, misses = holdings(mount), [], 1, 0
+    idle, swept = holdings(mount), {}
 
-    # Threads make the number of calls vary a little, so the first miss is not yet the end.
-    while misses < 3:
-        # The workers do the same work. Counting one's calls alone puts them in a steady order.
-        pid = max(mount.processes(role), default=0) if role == "worker" else 0
-        faults.arm(role, pid, kind, number)
-        try:
-            victim = fail_once(mount, faults, work, kind, idle)
-        except (AssertionError, OSError) as error:
-            raise AssertionError(f"{kind} {number} of the {role}: {faults.disarm()}") from error
-        if victim:
-            victims.append(victim)
-            number, misses = number + 1, 0
-        elif not pid or is_alive(pid):  # else the worker was replaced before it got that far
-            misses += 1
-    print(collections.Counter(victims))
-    return set(victims)
+    def fail(number, only=""):
+        # Threads make the number of calls vary a little, so the first miss is not yet the end.
+        misses = 0
+        while misses < 3:
+            # The workers do the same work. Counting one's calls alone puts them in a steady order.
+            pid = max(mount.processes(role), default=0) if role == "worker" else 0
+            if role in ("opener", "server"):
+                end_the_spare(mount)
+            faults.arm(role, pid, kind, number, only, swept)
+            try:
+                victim = fail_once(mount, faults, work, kind, idle)
+            except (AssertionError, OSError) as error:
+                raise AssertionError(f"call {number} of {faults.disarm() or only}") from error
+            if victim not in ("", "?"):
+                return victim
+            if not pid or is_alive(pid):  # else the worker was replaced before it got that far
+                misses += 1
+        return None
+
+    while function := fail(1):
+        count = 1
+        while fail(count + 1, function):
+            count += 1
+        swept[function] = count
+    print(swept)
+    return {function.rstrip(" *") for function in swept}
 
 
 @pytest.fixture
