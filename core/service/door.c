@@ -236,14 +236,13 @@ static void on_bound(void *owner, struct message *message)
         loop_watch(&door->watch, EPOLLIN);
         record_touch(&job->item.record);
     }
-    if (job->run)
-        run_door_opened(job->run, errnum ? &error : NULL);
+    run_door_opened(job->run, errnum ? &error : NULL);
 }
 
 int door_open(struct job *job, struct error *error)
 {
     if (job->door)
-        return job->door->binder ? PENDING : 0;
+        return 0;
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return FAIL(error, errno, "cannot make the job's attach socket: %s", strerror(errno));
@@ -285,6 +284,12 @@ void door_close(struct door **reference)
     child_stop(&door->binder);
     timer_stop(&door->pause);
     loop_close(&door->watch);
+}
+
+void door_give_up(struct door **door)
+{
+    if (*door && (*door)->binder)
+        door_close(door);
 }
 
 bool door_make_node(struct door *door, pid_t pid)

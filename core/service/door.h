@@ -8,6 +8,8 @@
 int door_open(struct job *job, struct error *error);
 /* Leases outlive it. */
 void door_close(struct door **door);
+/* Closes it if it is not bound yet. */
+void door_give_up(struct door **door);
 
 /* For the job's describe(). A socket is kept once it is bound. */
 void door_describe(struct job *job, struct fields *fields);

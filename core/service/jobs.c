@@ -117,6 +117,7 @@ void job_fail(struct job *job, const char *reason, struct buffer *failures)
         result_let_go(job->result);
     }
     result_release(&job->result);
+    door_give_up(&job->door); /* or `attach` would appear in a job that has ended */
     job_totals.failed++;
     record_touch(&totals_record);
     item_set_state(&job->item, STATE_FAILED, buffer_text(&sentence));

@@ -1,13 +1,16 @@
 """Writing manifests, finding files, and a job's states."""
 
+import contextlib
 import errno
 import json
 import os
 import signal
 import subprocess
+import time
 
 import checkpoints as ck
 import pytest
+import shardfs
 from checkpoints import tensor
 from harness import blocked_cat, stalled, text, until
 from processes import is_alive
@@ -306,3 +309,26 @@ def test_a_file_that_changes_after_its_header_is_read(host, model):
     with stalled(host, model) as job:
         ck.flip_last_byte(model)
     assert job.failure() == f"{model}: it changed while it was being read"
+
+
+def test_nothing_appears_in_a_job_after_it_has_failed(start):
+    """With a spare opener, a job can fail before its socket is bound."""
+    mount = start("--host-adapters", "1")
+    for _ in range(20):
+        mount.spare_opener()
+        job = mount.run("/missing")
+        until(lambda job=job: job.state == "failed")
+        listed = os.listdir(job)
+        until(lambda: not mount.processes("binder"))
+        assert os.listdir(job) == listed
+
+
+def test_a_job_that_failed_before_its_socket_was_bound_runs_again(start, model):
+    mount = start("--host-adapters", "1")
+    for delay in range(20):
+        mount.spare_opener()
+        job = mount.run(model)
+        time.sleep(delay / 10_000)
+        with contextlib.suppress(OSError):  # it may be done already
+            job.ctl("cancel\nrun")
+        assert list(shardfs.attach(job.done(), framework="np")) == ["w"]
