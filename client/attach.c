@@ -1,6 +1,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,24 +31,56 @@ EXPORT const char *shardfs_error(void)
     return last_error;
 }
 
+/* False if the file cannot be read. */
+static bool read_line(int directory, const char *name, char *line, size_t size)
+{
+    int fd = openat(directory, name, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t got = read(fd, line, size - 1);
+    close(fd);
+    line[got < 0 ? 0 : got] = '\0';
+    line[strcspn(line, "\n")] = '\0';
+    return got >= 0;
+}
+
+static int explain_absence(int directory, const char *job)
+{
+    char state[16], reason[sizeof(last_error)];
+    if (!read_line(directory, "state", state, sizeof(state)) ||
+        faccessat(directory, "manifest", F_OK, 0) < 0)
+        return client_fail(ENOENT, "%s is not a job of a shardfs mount", job);
+    if (strcmp(state, "failed") == 0 && read_line(directory, "error", reason, sizeof(reason)))
+        return client_fail(EIO, "job %s failed: %s", job, reason);
+    if (strcmp(state, "done") == 0)
+        return client_fail(ENOENT, "%s keeps no tensors resident", job);
+    return client_fail(EAGAIN, "%s has no tensors yet; read its wait file first", job);
+}
+
 /* A socket's path holds 107 bytes, so the directory is reached through a descriptor. */
+static int knock(int socket, int directory)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof(address.sun_path), "/proc/self/fd/%d/attach", directory);
+    return connect(socket, (struct sockaddr *)&address, sizeof(address)) < 0 ? errno : 0;
+}
+
 static int connect_to(struct shardfs_rank *rank, const char *job)
 {
     int directory = open(job, O_PATH | O_DIRECTORY | O_CLOEXEC);
     if (directory < 0)
         return client_fail(errno, "%s: %s", job, strerror(errno));
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof(address.sun_path), "/proc/self/fd/%d/attach", directory);
     rank->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    int errnum = 0;
-    if (rank->socket < 0 || connect(rank->socket, (struct sockaddr *)&address, sizeof(address)) < 0)
-        errnum = errno;
-    int absent = errnum == ENOENT || errnum == ECONNREFUSED;
-    int is_job = absent && faccessat(directory, "manifest", F_OK, 0) == 0;
+    int errnum = rank->socket < 0 ? errno : knock(rank->socket, directory), result = 0;
+    if (errnum == ENOENT || errnum == ECONNREFUSED) {
+        result = explain_absence(directory, job);
+        if (knock(rank->socket, directory) == 0) /* the job may have finished meanwhile */
+            result = 0;
+    } else if (errnum) {
+        result = client_fail(errnum, "%s/attach: %s", job, strerror(errnum));
+    }
     close(directory);
-    if (is_job)
-        return client_fail(EAGAIN, "%s has no tensors yet; read its wait file first", job);
-    return errnum ? client_fail(errnum, "%s/attach: %s", job, strerror(errnum)) : 0;
+    return result;
 }
 
 static int ask(int socket, unsigned number, struct attach_reply *reply, int fds[2])

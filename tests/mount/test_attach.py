@@ -6,6 +6,7 @@ import fcntl
 import gc
 import mmap
 import os
+import re
 import subprocess
 import threading
 from pathlib import Path
@@ -16,7 +17,7 @@ import safetensors.torch
 import shardfs
 import torch
 from checkpoints import MIB, tensor
-from harness import BUILD, ROOT, take_descriptors, text, until
+from harness import BUILD, ROOT, run, take_descriptors, text, until
 from models import hub_model
 
 
@@ -186,8 +187,35 @@ def test_the_c_library(mount, tmp_path):
     if mount.backend != "gpu":
         assert probe(job, "0", "b").stdout == tensors["b"][2]
     assert probe(job, "0", "z").returncode == errno.ENOENT
-    assert b"no rank 1" in probe(job, "1").stderr
-    assert probe(mount.job(), "0").returncode == errno.EAGAIN
+
+
+def test_both_clients_say_why_they_cannot_attach(host, tmp_path, model):
+    cases = [
+        (host.job(), 0, errno.EAGAIN, "no tensors yet|not done"),
+        (host.run(model).done(), 1, errno.ERANGE, "no rank 1"),
+        (host.run(model, "only=absent"), 0, errno.EIO, "absent"),
+        (host.run("op=digest", "/missing"), 0, errno.EIO, "/missing: No such file"),
+        (host.run("op=digest", model), 0, errno.ENOENT, "keeps no tensors"),
+    ]
+    for job, *_ in cases:
+        job.wait()
+    for job, rank, errnum, phrase in [*cases, (tmp_path, 0, errno.ENOENT, "not a job")]:
+        probe = run(BUILD / "tests/attach_probe", job, str(rank))
+        assert probe.returncode == errnum and re.search(phrase, probe.stderr)
+        with pytest.raises(shardfs.ShardfsError, match=phrase) as refusal:
+            shardfs.attach(job, rank)
+        assert refusal.value.errno == errnum
+
+
+def test_a_job_that_finishes_while_a_client_asks_why_it_has_no_socket(host, model, monkeypatch):
+    job, explain = host.job(), shardfs._protocol.explain_absence
+
+    def finish_first(job_dir):
+        job.write(model, "run").done()
+        return explain(job_dir)
+
+    monkeypatch.setattr(shardfs._protocol, "explain_absence", finish_first)
+    assert list(shardfs.attach(job)) == ["w"]
 
 
 def test_load_submits_once_and_raises_the_jobs_error(host, tmp_path, monkeypatch):

@@ -59,10 +59,13 @@ def explain_absence(job_dir: str) -> ShardfsError:
 def _connect(job_dir: str, lease: socket.socket) -> None:
     # A socket's path holds 107 bytes, so the directory is reached through a descriptor.
     directory = os.open(job_dir, os.O_PATH | os.O_DIRECTORY)
+    address = f"/proc/self/fd/{directory}/attach"
     try:
-        lease.connect(f"/proc/self/fd/{directory}/attach")
+        lease.connect(address)
     except (FileNotFoundError, ConnectionRefusedError):
-        raise explain_absence(job_dir) from None
+        reason = explain_absence(job_dir)
+        if lease.connect_ex(address):  # the job may have finished meanwhile
+            raise reason from None
     except PermissionError:
         message = "attaching needs write permission on the job's socket"
         raise PermissionError(errno.EACCES, message, f"{job_dir}/attach") from None
