@@ -106,7 +106,7 @@ def test_the_pci_bus_is_merged_in(start, gpus, bus):
 
 @pytest.mark.parametrize("action", ["remove", "unbind"])
 def test_losing_a_gpu_under_running_jobs(rig, gpus, bus, model, action):
-    pair, other = rig.route("pair", "cuda0 cuda1"), rig.route("other", "cuda2")
+    pair, other = rig.route("pair", "cuda0=1 cuda1=1"), rig.route("other", "cuda2")
     finished, elsewhere = (
         rig.run("adapters=cuda1", model).done(),
         rig.run("route=pair", model).done(),
