@@ -286,5 +286,11 @@ void channel_resume(void)
     }
     end_turn();
     loop_after_each_turn(end_turn);
+    if (greeting.size)
+        channel_listen();
+}
+
+void channel_listen(void)
+{
     loop_watch(&device, EPOLLIN);
 }

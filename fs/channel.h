@@ -19,9 +19,11 @@ struct request {
 
 /* Takes `fuse`. Restores the records, but handles nothing yet. */
 int channel_open(int fuse, const struct fuse_lowlevel_ops *operations, struct error *error);
-/* Answers or handles what the last server left, and starts listening. The loop ends, with
- * EXIT_SUCCESS, when the connection does. */
+/* Answers or handles what the last server left, and listens at once if any server has before. */
 void channel_resume(void);
+/* Until the first call, the kernel holds every request. From then on the loop ends, with
+ * EXIT_SUCCESS, when the connection does. */
+void channel_listen(void);
 
 /* For a handler: the request in hand. */
 struct request *channel_request(void);

@@ -25,10 +25,12 @@ static void tell_failure(const struct error *error)
     message_send(PARENT_FD, &(struct letter){SERVER_FAILED, .data = error, .size = sizeof(*error)});
 }
 
+/* A new mount has no adapters to show and no route to run on before this. */
 static void on_settled(struct completion *completion, const struct error *error)
 {
     (void)completion;
     (void)error;
+    channel_listen();
     const struct error *warning = &item_named(ITEM_ROUTE, "default")->reason;
     message_send(PARENT_FD,
                  &(struct letter){SERVER_READY, .data = warning, .size = sizeof(*warning)});

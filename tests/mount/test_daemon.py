@@ -1,14 +1,16 @@
 """Starting and stopping."""
 
+import contextlib
 import os
 import shutil
 import signal
 import socket
+import subprocess
 
 import checkpoints as ck
 import pytest
 from harness import BUILD, DRIVERS, ROOT, Mount, as_root, is_mounted, run, text, until
-from processes import descendants, is_alive, open_files, read_each
+from processes import descendants, in_role, is_alive, open_files, read_each
 
 
 @as_root
@@ -40,6 +42,51 @@ def test_in_the_background_it_returns_ready(tmp_path):
         assert "already mounted" in run(BUILD / "shardfs", tmp_path / "a mount").stderr
     finally:
         run(*(["umount"] if os.geteuid() == 0 else ["fusermount3", "-u"]), tmp_path / "a mount")
+
+
+@contextlib.contextmanager
+def early_user(tmp_path, model, *options, env=None):
+    """A starting mount, and a script that uses it as soon as the mount table lists it."""
+    path = tmp_path / "mnt"
+    path.mkdir()
+    command = [BUILD / "shardfs", "-f", "--state-dir", tmp_path / "state", *options, path]
+    script = f"""until grep -q ' {path} ' /proc/self/mountinfo; do :; done
+        echo mounted; cd {path} && cat routes/default/state && mkdir jobs/a &&
+        printf '%s\\n' {model} run > jobs/a/manifest && cat jobs/a/wait"""
+    user = subprocess.Popen(
+        ["timeout", "60", "sh", "-c", script], stdout=subprocess.PIPE, text=True
+    )
+    with user, subprocess.Popen(command, env={**os.environ, **(env or {})}) as keeper:
+        try:
+            assert user.stdout.readline() == "mounted\n"
+            yield keeper, user
+        finally:
+            keeper.terminate()
+    assert keeper.returncode == 0
+
+
+def test_a_job_may_be_run_as_soon_as_the_mount_is_listed(tmp_path, model):
+    with early_user(tmp_path, model, "--host-adapters", "1") as (_, user):
+        assert user.stdout.read().startswith("valid\ndone: ")
+
+
+@pytest.mark.parametrize("server_dies", [False, True])
+def test_an_early_user_waits_for_a_slow_gpu(tmp_path, model, gpus, server_dies):
+    gpus.set("hold", 1, 2, 3)
+    with early_user(tmp_path, model, env=gpus.env) as (keeper, user):
+        workers = until(lambda: set(in_role(keeper.pid, "worker")))
+        if server_dies:
+            os.kill(*in_role(keeper.pid, "server"), signal.SIGKILL)
+            until(lambda: not any(map(is_alive, workers)) and in_role(keeper.pid, "worker"))
+        gpus.set("hold")
+        assert user.stdout.read().startswith("valid\ndone: ")
+
+
+def test_an_early_user_is_let_go_if_the_mount_is_stopped(tmp_path, model, gpus):
+    gpus.set("hold", 1, 2, 3)
+    with early_user(tmp_path, model, env=gpus.env) as (keeper, user):
+        until(lambda: in_role(keeper.pid, "worker"))
+    assert user.returncode in (1, 2) and not is_mounted(tmp_path / "mnt")
 
 
 @pytest.mark.parametrize(
