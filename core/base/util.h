@@ -82,6 +82,12 @@ static inline void close_fd(int *fd)
     }
 void *vector_make_room(void *at, size_t count, size_t *room, size_t size)
     __attribute__((returns_nonnull));
+/* Saves a vector the moves of growing to `wanted` elements. */
+#define RESERVE(vector, wanted)                                                                    \
+    do {                                                                                           \
+        if ((vector).room < (wanted))                                                              \
+            (vector).at = reallocate((vector).at, (vector).room = (wanted), sizeof(*(vector).at)); \
+    } while (0)
 #define PUSH(vector, ...)                                                                          \
     __extension__({                                                                                \
         __typeof__(*(vector).at) pushed_ = (__VA_ARGS__);                                          \

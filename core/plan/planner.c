@@ -192,6 +192,9 @@ int plan_tensors(const struct manifest *manifest, const struct devices *devices,
         TRY(merge_begin(merge, catalog, error));
     plan->metadata = plan_add_text(plan, catalog->metadata.data, catalog->metadata.size);
     TRY(choose_stages(&layout, &used, error));
+    RESERVE(plan->tensors, catalog->tensors.count);
+    RESERVE(plan->moves, catalog->tensors.count);
+    RESERVE(plan->extents, catalog->extents.count);
     for (uint32_t i = 0; i < ranks; i++) {
         struct coordinates at = {0};
         uint32_t number = mesh->node * ranks + i;

@@ -105,12 +105,25 @@ static bool take_escape(struct scanner *s, struct buffer *out)
     return true;
 }
 
+/* Passes over printable ASCII other than a quote or a backslash, as far as whole blocks go. */
+static const char *skip_plain(const char *at, const char *end)
+{
+    typedef signed char block __attribute__((vector_size(8)));
+    for (block bytes; end - at >= (ptrdiff_t)sizeof(bytes); at += sizeof(bytes)) {
+        memcpy(&bytes, at, sizeof(bytes));
+        uint64_t special = (uint64_t)((bytes < ' ') | (bytes == '"') | (bytes == '\\'));
+        if (special)
+            return at + __builtin_ctzll(special) / 8;
+    }
+    return at;
+}
+
 bool scan_string(struct scanner *s, struct buffer *out)
 {
     if (!take(s, '"'))
         return reject(s, "expected a string");
     for (;;) {
-        const char *at = s->at;
+        const char *at = skip_plain(s->at, s->end);
         while (at < s->end && *at != '"' && *at != '\\' && (uint8_t)*at >= ' ') {
             int length = (uint8_t)*at < 0x80 ? 1 : utf8_length(at, (size_t)(s->end - at));
             if (length < 0)

@@ -31,6 +31,26 @@ Test(header, any_key_order_spacing_and_escapes)
     cr_assert_str_eq(catalog.metadata.data, "{\"k\":\"v\"}");
 }
 
+Test(header, special_characters_at_every_place_in_a_long_name)
+{
+    const char *const cases[][2] = {{"\\\\", "\\"},     {"\\\"", "\""}, {"\xc3\xa9", "\xc3\xa9"},
+                                    {" \x7f", " \x7f"}, {"", ""},       {"\x1f", NULL},
+                                    {"\x80", NULL}};
+    const char *plain = "abcdefghijklmnopqrstuvwx";
+    for (size_t i = 0; i < COUNT(cases); i++)
+        for (int at = 0; at <= (int)strlen(plain); at++) {
+            AUTO_FREE char *json =
+                format("{'%.*s%s%s':" TENSOR("[2]", "[0,2]") "}", at, plain, cases[i][0], plain);
+            if (!cases[i][1]) {
+                assert_fails(parse(json, 2), "a control character or is not UTF-8");
+                continue;
+            }
+            assert_ok(parse(json, 2));
+            AUTO_FREE char *name = format("%.*s%s%s", at, plain, cases[i][1], plain);
+            cr_assert_str_eq(stored_name(&catalog, &catalog.tensors.at[0]), name);
+        }
+}
+
 Test(header, faults_are_named)
 {
     const char *const cases[][2] = {
