@@ -4,6 +4,7 @@
 #include <signal.h>
 
 #include "core/backend/batch.h"
+#include "core/backend/vectorised.h"
 
 /* Touching a page that the file no longer has raises SIGBUS. */
 static _Thread_local sigjmp_buf *volatile escape;
@@ -71,9 +72,32 @@ void hash_in_place(const struct extent *extent)
     supply_retire(extent, hashed ? &digest : NULL);
 }
 
+static inline void prefetch_to_write(const char *address)
+{
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*address)); /* the builtin would only ask to read */
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
+/* Faster than memcpy here: the processor's own prefetcher stops at the end of each small page, and
+ * the slot's lines have to be won back from the device. */
+VECTORISED static void copy_ahead(char *to, const char *from, size_t size)
+{
+    enum { LINE = 64 };
+    size_t whole = size - size % LINE;
+    for (size_t at = 0; at < whole; at += LINE) {
+        __builtin_prefetch(from + at + 4 * KIB, 0, 2);
+        prefetch_to_write(to + at + KIB);
+        memcpy(to + at, from + at, LINE);
+    }
+    memcpy(to + whole, from + whole, size - whole);
+}
+
 static void copy_window(const struct extent *extent, void *slot)
 {
-    memcpy(slot, (char *)extent->open->view + extent->window.offset, extent->window.length);
+    copy_ahead(slot, (char *)extent->open->view + extent->window.offset, extent->window.length);
 }
 
 bool copy_in_place(struct extent *extent, void *slot)
