@@ -32,6 +32,7 @@ struct staging {
 struct queue {
     struct runtime *runtime;
     struct staging *staging;
+    bool has_slack; /* says its user: CPU time is to spare, and the bus is not */
 };
 
 static inline bool batch_is_done(const struct batch *batch)

@@ -14,7 +14,7 @@ struct cuda_queue {
     struct queue base;
     cu_stream stream;
     cu_address staged;
-    bool uses_copy_engine;
+    bool may_use_copy_engine;
     cu_address pinned; /* the host's staging, as kernels address it */
 };
 
@@ -253,9 +253,10 @@ static int cuda_open_queue(struct runtime *runtime, struct staging *staging, str
     struct cuda_queue *queue = NEW(struct cuda_queue, 1);
     queue->base = (struct queue){runtime, staging};
     /* The copy engine wastes less of the bus than a kernel's reads do, but leaves it idle between
-     * one copy and the next. The other queues' kernels fill those gaps. */
+     * one copy and the next. The other queues' kernels fill those gaps, if they have CPU time to
+     * spare. Without that, it costs a tenth of the rate. */
     static _Atomic unsigned made;
-    queue->uses_copy_engine = made++ % 2;
+    queue->may_use_copy_engine = made++ % 2;
     int result = prepare_queue(as_cuda(runtime), queue, error);
     if (result < 0)
         cuda_close_queue(&queue->base);
@@ -271,7 +272,7 @@ static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, struct e
     struct batch *batch = &base->staging->batches[slot];
     cu_address described = queue->pinned + (cu_address)((char *)batch - (char *)base->staging);
     unsigned blocks = PULL_BLOCKS + batch->tile_count + batch->copy_count;
-    if (bytes && queue->uses_copy_engine) {
+    if (bytes && queue->may_use_copy_engine && base->has_slack) {
         CU(cuMemcpyHtoDAsync_v2, queue->staged, base->staging->slots[slot], bytes, queue->stream);
         bytes = 0; /* are left for the kernel to pull */
     }

@@ -3,6 +3,7 @@
 
 #include "core/base/system.h"
 #include "core/worker/in_place.h"
+#include "core/worker/slack.h"
 #include "core/worker/stream.h"
 
 enum { DIRECT_ALIGNMENT = 4096, SEAM_SIDE = 8 };
@@ -28,6 +29,7 @@ struct work {
     const struct backend *backend;
     struct open_shard *owned;
     struct fault fault;
+    uint64_t waited; /* for the device, since the last slot was retired */
     struct slot slots[SLOTS], *filling;
 };
 
@@ -91,6 +93,7 @@ static int finish_read(const struct work *work, const struct extent *extent)
 static int submit_batch(struct work *work, struct slot *slot)
 {
     work->fault.phase = PHASE_SUBMIT;
+    work->lane->queue->has_slack = lanes_have_slack();
     TRY(work->backend->submit(work->lane->queue, slot->number, slot->staged_bytes,
                               &work->fault.error));
     slot->submitted = true;
@@ -102,7 +105,9 @@ static int wait_for_batch(struct work *work, struct slot *slot)
 {
     work->fault.phase = PHASE_RETIRE;
     slot->submitted = false;
+    uint64_t start = now_ns();
     TRY(work->backend->wait(work->lane->queue, slot->number, &work->fault.error));
+    work->waited += now_ns() - start;
     struct batch *batch = slot_batch(work, slot);
     if (!slot->digests_saved)
         memcpy(slot->digests, batch->digests, batch->tile_count * sizeof(struct digest));
@@ -285,6 +290,17 @@ static bool claim_more(struct work *work, struct claim *claim)
     return claimed;
 }
 
+/* A lane that sleeps leaves its CPU to the server and its clients, but is slow to come back. */
+static void wait_a_moment(struct work *work)
+{
+    uint64_t start = now_ns();
+    if (lanes_have_slack())
+        usleep(20);
+    else
+        sched_yield();
+    work->waited += now_ns() - start;
+}
+
 /* Of the slots in `order`, the first `submitted` are with the backend, and the rest up to `claimed`
  * are being read. */
 static void circulate(struct work *work)
@@ -304,10 +320,13 @@ static void circulate(struct work *work)
             (!is_with_device(work, order[0]) || submitted == (more ? SLOTS : claimed))) {
             retire_first(work, order, claimed--);
             submitted--;
-            retired_at = now_ns();
+            uint64_t spent = now_ns() - retired_at;
+            slack_note(spent, work->waited);
+            retired_at += spent;
+            work->waited = 0;
         } else if (saturated && (stream->rank_count || submitted < claimed) &&
                    now_ns() - retired_at < LONG_SILENCE) {
-            sched_yield();
+            wait_a_moment(work);
         } else if (submitted < claimed && !order[submitted]->reads_pending) {
             submit(work, order[submitted++]);
         } else if (more && claimed < SLOTS) {
