@@ -27,7 +27,7 @@ struct attach_reply {
 /* The table holds the tensors, then their extents as int64_t, then their names. */
 struct attach_tensor {
     uint64_t offset, bytes;     /* in the memory */
-    uint64_t name, shape;       /* among the names, and among the extents */
+    uint64_t name, shape;       /* among the names, and among the extents, which rows may share */
     uint32_t name_length, dims; /* a NUL follows the name */
     char dtype[16];             /* as safetensors spells it */
 };

@@ -10,6 +10,25 @@ static size_t count_extents(const struct plan *plan, const struct plan_rank *ran
     return count;
 }
 
+/* The last few shapes that differed. Clients make tensors faster when their rows share a shape. */
+struct recent {
+    const struct attach_tensor *rows[32];
+    size_t added;
+};
+
+static void share_shape(struct recent *recent, struct attach_tensor *row, const uint64_t *extents)
+{
+    for (size_t i = 0; i < MIN(recent->added, COUNT(recent->rows)); i++) {
+        const struct attach_tensor *other = recent->rows[i];
+        if (other->dims == row->dims && memcmp(extents + other->shape, extents + row->shape,
+                                               row->dims * sizeof(*extents)) == 0) {
+            row->shape = other->shape;
+            return;
+        }
+    }
+    recent->rows[recent->added++ % COUNT(recent->rows)] = row;
+}
+
 static int make_table(const struct plan *plan, const struct plan_rank *rank)
 {
     size_t extent_count = count_extents(plan, rank);
@@ -21,6 +40,7 @@ static int make_table(const struct plan *plan, const struct plan_rank *rank)
     struct attach_tensor *rows = (struct attach_tensor *)table;
     uint64_t *extents = (uint64_t *)(rows + rank->tensor_count);
     char *names = (char *)(extents + extent_count);
+    struct recent recent = {0};
     for (uint64_t i = 0, name = 0, shape = 0; i < rank->tensor_count; i++) {
         const struct plan_tensor *tensor = &plan->tensors.at[rank->first_tensor + i];
         rows[i] = (struct attach_tensor){tensor->offset, tensor->bytes,       name,
@@ -28,6 +48,7 @@ static int make_table(const struct plan *plan, const struct plan_rank *rank)
         strncpy(rows[i].dtype, dtype_name(tensor->dtype), sizeof(rows[i].dtype) - 1);
         for (uint32_t dim = 0; dim < tensor->dims; dim++)
             extents[shape++] = plan_shape(plan, tensor)[dim];
+        share_shape(&recent, &rows[i], extents);
         memcpy(names + name, plan_text(plan, tensor->name), tensor->name_length);
         name += tensor->name_length + 1;
     }

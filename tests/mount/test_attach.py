@@ -189,13 +189,13 @@ def test_the_c_library(mount, tmp_path):
     assert probe(job, "0", "z").returncode == errno.ENOENT
 
 
-def test_both_clients_say_why_they_cannot_attach(host, tmp_path, model):
+def test_both_clients_say_why_they_cannot_attach(mount, tmp_path, model):
     cases = [
-        (host.job(), 0, errno.EAGAIN, "no tensors yet|not done"),
-        (host.run(model).done(), 1, errno.ERANGE, "no rank 1"),
-        (host.run(model, "only=absent"), 0, errno.EIO, "absent"),
-        (host.run("op=digest", "/missing"), 0, errno.EIO, "/missing: No such file"),
-        (host.run("op=digest", model), 0, errno.ENOENT, "keeps no tensors"),
+        (mount.job(), 0, errno.EAGAIN, "no tensors yet|not done"),
+        (mount.run(model).done(), 1, errno.ERANGE, "no rank 1"),
+        (mount.run(model, "only=absent"), 0, errno.EIO, "absent"),
+        (mount.run("op=digest", "/missing"), 0, errno.EIO, "/missing: No such file"),
+        (mount.run("op=digest", model), 0, errno.ENOENT, "keeps no tensors"),
     ]
     for job, *_ in cases:
         job.wait()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,11 @@ from models import assert_same, rank, save
 
 def noise(*shape, dtype=torch.float16):
     return torch.randint(-99, 99, shape, dtype=torch.int8).to(dtype)
+
+
+def bytes_read(job):
+    with (job / "progress").open() as progress:
+        return int(progress.readline().split("/")[0])
 
 
 def resident_blake3(job, number):
@@ -50,14 +56,34 @@ def test_a_lane_fills_all_its_slots_while_the_gpu_is_away(start, gpus, tmp_path)
     mount = start(env=gpus.env)
     gpus.set("hold", 1)
     job = mount.run(save(tmp_path / "m", tensors), "hash=sha256")  # which takes one lane
-
-    def bytes_read():
-        with (job / "progress").open() as progress:
-            return int(progress.readline().split("/")[0])
-
-    until(lambda: bytes_read() == 8 << 20)
+    until(lambda: bytes_read(job) == 8 << 20)
     gpus.set("hold")
     assert_same(rank(job.done()), tensors)
+
+
+def test_the_copy_engine_is_for_lanes_that_wait_for_the_gpu(start, gpus, tmp_path):
+    tensors = {"w": noise(6000, 4000)}
+    folder = save(tmp_path / "m", tensors)
+    gpus.plug(1)
+    mount = start(env=gpus.env, prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
+
+    def load_after_a_wait():
+        """On one CPU there are two lanes. Two jobs take both, and one may use the copy engine."""
+        gpus.set("hold", 1)
+        jobs = [mount.run(folder) for _ in range(2)]
+        until(lambda: all(map(bytes_read, jobs)))
+        time.sleep(0.1)
+        gpus.set("hold")
+        for job in jobs:
+            job.wait()
+        return jobs
+
+    for job in load_after_a_wait():
+        assert_same(rank(job.done()), tensors)
+    mount.run(folder).done()  # in which the wait is forgotten
+    gpus.set("fail", "cuMemcpyHtoDAsync_v2 *")
+    assert_same(rank(mount.run(folder).done()), tensors)
+    assert any("cuMemcpyHtoDAsync_v2" in job.error for job in load_after_a_wait())
 
 
 def test_files_on_tmpfs_with_and_without_holes(mount):
@@ -89,3 +115,21 @@ def test_thousands_of_tensors_attach_as_views(real_mount, tmp_path):
     attached = shardfs.attach(job)
     assert_same(attached, tensors)
     assert all(tensor.is_contiguous() for tensor in attached.values())
+    experts = [tensor for name, tensor in attached.items() if name.endswith(".down")]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in experts}) == 1
+
+
+@pytest.mark.parametrize("rounds", [3, 20], ids=["separate", "views"])
+def test_many_shapes_in_turn_each_in_two_types(real_mount, tmp_path, rounds):
+    shapes = [(), (0,), (1,), (1, 1), *((2, n) for n in range(60))]
+    tensors = {
+        f"t{turn:02}.{number:02}.{dtype}": noise(*shape, dtype=dtype)
+        for turn in range(rounds)
+        for number, shape in enumerate(shapes)
+        for dtype in (torch.float16, torch.int16)
+    }
+    job = real_mount.run(save(tmp_path, tensors)).done()
+    attached = shardfs.attach(job)
+    assert_same(attached, tensors)
+    if rounds == 3:
+        assert all(it.untyped_storage().nbytes() == it.nbytes for it in attached.values())

@@ -99,4 +99,4 @@ class DeviceMemory:
                 _call("cuMemSetAccess", address, length, access, c_size_t(1))
             finally:
                 _driver().cuMemRelease(handle)  # the mapping keeps the memory
-        self.address = address.value
+        self.address, self.size = address.value, size

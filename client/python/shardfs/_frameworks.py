@@ -8,14 +8,13 @@ import gc
 import math
 import operator
 from bisect import bisect
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import compress, count
 from typing import Any
 
 from ._cuda import DeviceMemory
 from ._errors import ShardfsError
-from ._protocol import Rank
+from ._protocol import Alike, Rank, Table
 
 # A storage takes ten times as long to make as a view, so above this, like tensors share one.
 _MOST_SEPARATE = 2048
@@ -48,26 +47,22 @@ _TYPE_NAMES = {
 class _DeviceBytes:
     """What PyTorch takes GPU memory from. Its tensor keeps this, and so the mapping, alive."""
 
-    def __init__(self, memory: DeviceMemory, offset: int, size: int) -> None:
+    def __init__(self, memory: DeviceMemory) -> None:
         self.memory = memory
         # PyTorch refuses an array that admits to being read-only.
         self.__cuda_array_interface__ = {
-            "shape": (size,),
+            "shape": (memory.size,),
             "typestr": "|u1",
-            "data": (memory.address + offset, False),
+            "data": (memory.address, False),
             "version": 2,
         }
 
 
-def _type_name(stored: bytes) -> str:
-    return _TYPE_NAMES.get(stored.rstrip(b"\0").decode(), "")
-
-
-def _torch_form(stored: bytes, shape: tuple[int, ...], size: int) -> tuple[Any, tuple[int, ...]]:
+def _torch_form(stored: str, shape: tuple[int, ...], size: int) -> tuple[Any, tuple[int, ...]]:
     import torch
 
-    dtype = getattr(torch, _type_name(stored), None)
-    if dtype is not None and stored.startswith(b"F4"):  # PyTorch's element is a pair
+    dtype = getattr(torch, _TYPE_NAMES.get(stored, ""), None)
+    if dtype is not None and stored == "F4":  # PyTorch's element is a pair
         dtype, shape = (None if shape[-1] % 2 else dtype), (*shape[:-1], shape[-1] // 2)
     return (torch.uint8, (size,)) if dtype is None else (dtype, shape)
 
@@ -104,6 +99,14 @@ def _views(whole: Any, shape: tuple[int, ...], offsets: list[int]) -> list[Any]:
     return views
 
 
+def _by_name(table: Table, make: Callable[[Alike], list[Any]]) -> dict[str, Any]:
+    tensors: list[Any] = [None] * len(table.names)
+    for alike in table.groups:
+        for number, tensor in zip(alike.numbers, make(alike), strict=True):
+            tensors[number] = tensor
+    return dict(zip(table.names, tensors, strict=True))
+
+
 def as_torch(rank: Rank, separate: bool = False) -> dict[str, Any]:
     """With `separate`, every tensor has a storage of its own, however many there are."""
     import torch
@@ -112,44 +115,37 @@ def as_torch(rank: Rank, separate: bool = False) -> dict[str, Any]:
     if isinstance(memory, DeviceMemory) and not torch.cuda.is_available():
         raise ShardfsError(errno.ENODEV, "the rank is on a GPU, but this PyTorch has no CUDA")
     device = torch.device(f"cuda:{memory.ordinal}" if isinstance(memory, DeviceMemory) else "cpu")
+    if isinstance(memory, DeviceMemory):
+        everything = torch.as_tensor(_DeviceBytes(memory), device=device).untyped_storage()
+    else:
+        everything = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
-    def storage(offset: int, size: int) -> torch.Tensor:
-        if isinstance(memory, DeviceMemory):
-            return torch.as_tensor(_DeviceBytes(memory, offset, size), device=device)
-        return torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset)
-
-    table = rank.table
-    alike: dict[tuple[bytes, tuple[int, ...]], list[int]] = defaultdict(list)
-    for number, kind in enumerate(zip(table.dtypes, table.shapes, strict=True)):
-        alike[kind].append(number)
-    tensors: list[Any] = [None] * len(table.names)
-    for (stored, stored_shape), group in alike.items():
-        size = table.sizes[group[0]]
-        dtype, shape = _torch_form(stored, stored_shape, size)
-        offsets = [table.offsets[number] for number in group]
+    def make(alike: Alike) -> list[Any]:
+        size, offsets = alike.size, alike.offsets
+        dtype, shape = _torch_form(alike.dtype, alike.shape, size)
+        empty: Any = torch.empty(0, dtype=dtype, device=device)
         if not size:
-            made = [torch.empty(shape, dtype=dtype, device=device) for _ in group]
-        elif separate or len(tensors) <= _MOST_SEPARATE:
-            made = [storage(offset, size).view(dtype).view(shape) for offset in offsets]
-        else:
-            whole = storage(offsets[0], offsets[-1] + size - offsets[0]).view(dtype)
-            made = _views(whole, shape, offsets)
-        for number, tensor in zip(group, made, strict=True):
-            tensors[number] = tensor
-    return dict(zip(table.names, tensors, strict=True))
+            return [empty.new_empty(shape) for _ in offsets]
+        if separate or len(rank.table.names) <= _MOST_SEPARATE or len(offsets) == 1:
+            return [empty.new_empty(0).set_(everything[at : at + size], 0, shape) for at in offsets]
+        return _views(empty.set_(everything[offsets[0] : offsets[-1] + size]), shape, offsets)
+
+    return _by_name(rank.table, make)
 
 
 def _as_numpy(rank: Rank) -> dict[str, Any]:
     import numpy
 
-    if isinstance(rank.memory, DeviceMemory):
+    memory = rank.memory
+    if isinstance(memory, DeviceMemory):
         raise ShardfsError(errno.EINVAL, 'the rank is on a GPU; use framework="pt"')
-    tensors = {}
-    for name, stored, shape, offset, size in zip(*rank.table, strict=True):
-        flat = numpy.frombuffer(rank.memory, numpy.uint8, size, offset)
-        dtype = numpy.sctypeDict.get(_type_name(stored))
-        tensors[name] = flat if dtype is None else flat.view(dtype).reshape(shape)
-    return tensors
+
+    def make(alike: Alike) -> list[Any]:
+        flats = [numpy.frombuffer(memory, numpy.uint8, alike.size, at) for at in alike.offsets]
+        dtype = numpy.sctypeDict.get(_TYPE_NAMES.get(alike.dtype, ""))
+        return flats if dtype is None else [flat.view(dtype).reshape(alike.shape) for flat in flats]
+
+    return _by_name(rank.table, make)
 
 
 def converter(framework: str) -> Callable[[Rank], dict[str, Any]]:

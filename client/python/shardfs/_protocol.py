@@ -8,7 +8,7 @@ import mmap
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import NamedTuple
 
 from . import _cuda
@@ -21,16 +21,24 @@ _MAX_TRIES = 5
 _REQUEST = struct.Struct("<IIII")
 _REPLY = struct.Struct("<IIiIQQQ16s968s")
 _ROW = struct.Struct("<QQQQII16s")
+_KIND = struct.Struct("<24xQ4x20s")  # of a row: where its shape is, then its dims and dtype
+
+
+class Alike(NamedTuple):
+    """Tensors of one type and shape."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    numbers: list[int]  # in the table
+    offsets: list[int]
 
 
 class Table(NamedTuple):
-    """A list for each column, since thousands of rows would be slow to make."""
+    """In groups, since thousands of rows would be slow to make."""
 
     names: list[str]
-    dtypes: list[bytes]  # padded with NULs
-    shapes: list[tuple[int, ...]]
-    offsets: list[int]
-    sizes: Sequence[int]
+    groups: list[Alike]
 
 
 class HostMemory(mmap.mmap):
@@ -91,20 +99,24 @@ def _ask(job_dir: str, number: int) -> tuple[socket.socket, bytes, list[int]]:
 def _read_table(fd: int, count: int, extent_count: int) -> Table:
     with mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped:
         rows = mapped[: count * _ROW.size]
-        extents = struct.unpack_from(f"<{extent_count}q", mapped, len(rows))
+        extents = memoryview(mapped[len(rows) : len(rows) + 8 * extent_count]).cast("q")
         text = mapped[len(rows) + 8 * extent_count :]
-    words, halves = memoryview(rows).cast("Q"), memoryview(rows).cast("I")
-    offsets, sizes, starts, firsts = (words[column::7] for column in range(4))
-    lengths, dims = halves[8::14], halves[9::14]
     names = text.decode("utf-8", "surrogateescape").split("\0")[:-2]
     if len(names) != count:  # a name holds a NUL
         names = [
             text[start : start + length].decode("utf-8", "surrogateescape")
-            for start, length in zip(starts, lengths, strict=True)
+            for _, _, start, _, length, _, _ in _ROW.iter_unpack(rows)
         ]
-    dtypes = [dtype for (dtype,) in struct.iter_unpack("40x16s", rows)]
-    shapes = [extents[first : first + n] for first, n in zip(firsts, dims, strict=True)]
-    return Table(names, dtypes, shapes, offsets.tolist(), sizes)
+    alike: dict[tuple[int, bytes], list[int]] = defaultdict(list)
+    for number, kind in enumerate(_KIND.iter_unpack(rows)):
+        alike[kind].append(number)
+    offsets = memoryview(rows).cast("Q")[:: _ROW.size // 8].tolist()
+    groups = []
+    for numbers in alike.values():
+        _, size, _, first, _, dims, dtype = _ROW.unpack_from(rows, numbers[0] * _ROW.size)
+        shape, places = tuple(extents[first : first + dims]), [offsets[at] for at in numbers]
+        groups.append(Alike(dtype.rstrip(b"\0").decode(), shape, size, numbers, places))
+    return Table(names, groups)
 
 
 class Rank:
