@@ -120,6 +120,10 @@ class Job(Item):
         assert not {"result.json", "sums", "ranks"} & set(os.listdir(self))
         return self.error
 
+    def bytes_read(self):
+        with (self / "progress").open() as progress:
+            return int(progress.readline().split("/")[0])
+
     @property
     def result(self):
         return self.json("result.json")

@@ -69,11 +69,7 @@ def model(tmp_path):
 
 
 def streaming(job):
-    def has_read():
-        with (job / "progress").open() as progress:
-            return not progress.readline().startswith("0/")
-
-    until(has_read)
+    until(job.bytes_read)
     assert job.state == "running"
     return job
 

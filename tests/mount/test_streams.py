@@ -17,11 +17,6 @@ def noise(*shape, dtype=torch.float16):
     return torch.randint(-99, 99, shape, dtype=torch.int8).to(dtype)
 
 
-def bytes_read(job):
-    with (job / "progress").open() as progress:
-        return int(progress.readline().split("/")[0])
-
-
 def resident_blake3(job, number):
     """That of the rank's tensors, each on its boundary, with zeros between."""
     image = bytearray()
@@ -56,7 +51,7 @@ def test_a_lane_fills_all_its_slots_while_the_gpu_is_away(start, gpus, tmp_path)
     mount = start(env=gpus.env)
     gpus.set("hold", 1)
     job = mount.run(save(tmp_path / "m", tensors), "hash=sha256")  # which takes one lane
-    until(lambda: bytes_read(job) == 8 << 20)
+    until(lambda: job.bytes_read() == 8 << 20)
     gpus.set("hold")
     assert_same(rank(job.done()), tensors)
 
@@ -71,7 +66,7 @@ def test_the_copy_engine_is_for_lanes_that_wait_for_the_gpu(start, gpus, tmp_pat
         """On one CPU there are two lanes. Two jobs take both, and one may use the copy engine."""
         gpus.set("hold", 1)
         jobs = [mount.run(folder) for _ in range(2)]
-        until(lambda: all(map(bytes_read, jobs)))
+        until(lambda: all(job.bytes_read() for job in jobs))
         time.sleep(0.1)
         gpus.set("hold")
         for job in jobs:
