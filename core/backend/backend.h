@@ -32,7 +32,6 @@ struct staging {
 struct queue {
     struct runtime *runtime;
     struct staging *staging;
-    bool has_slack; /* says its user: CPU time is to spare, and the bus is not */
 };
 
 static inline bool batch_is_done(const struct batch *batch)
@@ -75,8 +74,10 @@ struct backend {
     void (*close_queue)(struct queue *queue);
     /* Stages the slot's first `bytes`, then runs its batch. With 0 bytes, the batch runs on what
      * the queue staged last. Slot and batch are the backend's until wait() returns, which it does
-     * at once if batch_is_done(). */
-    int (*submit)(struct queue *queue, unsigned slot, size_t bytes, struct error *error);
+     * at once if batch_is_done(). `has_slack` says that CPU time is to spare, and the bus is not.
+     */
+    int (*submit)(struct queue *queue, unsigned slot, size_t bytes, bool has_slack,
+                  struct error *error);
     int (*wait)(struct queue *queue, unsigned slot, struct error *error);
     /* Of the BLAKE3 of the memory's first `bytes`, `count` parts of PART_BYTES from the `first` on,
      * computed where they are. NULL on the host. */

@@ -265,14 +265,15 @@ static int cuda_open_queue(struct runtime *runtime, struct staging *staging, str
     return result;
 }
 
-static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, struct error *error)
+static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, bool has_slack,
+                       struct error *error)
 {
     struct cuda_runtime *cuda = as_cuda(base->runtime);
     struct cuda_queue *queue = CONTAINER(base, struct cuda_queue, base);
     struct batch *batch = &base->staging->batches[slot];
     cu_address described = queue->pinned + (cu_address)((char *)batch - (char *)base->staging);
     unsigned blocks = PULL_BLOCKS + batch->tile_count + batch->copy_count;
-    if (bytes && queue->may_use_copy_engine && base->has_slack) {
+    if (bytes && queue->may_use_copy_engine && has_slack) {
         CU(cuMemcpyHtoDAsync_v2, queue->staged, base->staging->slots[slot], bytes, queue->stream);
         bytes = 0; /* are left for the kernel to pull */
     }

@@ -134,8 +134,10 @@ static void make_pages(const struct batch *batch)
     }
 }
 
-static int host_submit(struct queue *queue, unsigned slot, size_t bytes, struct error *error)
+static int host_submit(struct queue *queue, unsigned slot, size_t bytes, bool has_slack,
+                       struct error *error)
 {
+    (void)has_slack;
     (void)bytes;
     (void)error;
     make_pages(&queue->staging->batches[slot]);

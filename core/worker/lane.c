@@ -93,9 +93,8 @@ static int finish_read(const struct work *work, const struct extent *extent)
 static int submit_batch(struct work *work, struct slot *slot)
 {
     work->fault.phase = PHASE_SUBMIT;
-    work->lane->queue->has_slack = lanes_have_slack();
     TRY(work->backend->submit(work->lane->queue, slot->number, slot->staged_bytes,
-                              &work->fault.error));
+                              lanes_have_slack(), &work->fault.error));
     slot->submitted = true;
     slot->staged_bytes = 0;
     return 0;
