@@ -83,6 +83,36 @@ int start_detached_thread(void *(*run)(void *), void *argument, struct error *er
     return 0;
 }
 
+struct helper {
+    void (*work)(void *context, unsigned number);
+    void *context;
+    unsigned number;
+    pthread_t thread;
+    bool started;
+};
+
+static void *run_helper(void *argument)
+{
+    const struct helper *helper = argument;
+    helper->work(helper->context, helper->number);
+    return NULL;
+}
+
+void run_on_threads(unsigned count, void (*work)(void *context, unsigned number), void *context)
+{
+    AUTO_FREE struct helper *helpers = NEW(struct helper, count);
+    for (unsigned i = count; i-- > 0;) {
+        struct helper *helper = &helpers[i];
+        *helper = (struct helper){work, context, i};
+        helper->started = i && pthread_create(&helper->thread, NULL, run_helper, helper) == 0;
+        if (!helper->started)
+            work(context, i);
+    }
+    for (unsigned i = 0; i < count; i++)
+        if (helpers[i].started)
+            pthread_join(helpers[i].thread, NULL);
+}
+
 int load_library(const char *name, const struct symbol *symbols, size_t count, void *table,
                  struct error *error)
 {

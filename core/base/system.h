@@ -17,6 +17,9 @@ uint64_t usable_memory(void);
 uint64_t raise_descriptor_limit(void);
 
 int start_detached_thread(void *(*run)(void *), void *argument, struct error *error);
+/* Runs work(context, 0) to work(context, count - 1), each on a thread, and waits for them. The
+ * caller does the first, and any whose thread cannot start. */
+void run_on_threads(unsigned count, void (*work)(void *context, unsigned number), void *context);
 
 /* One function to find in a library that is opened at run time. */
 struct symbol {

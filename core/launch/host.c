@@ -8,37 +8,25 @@
 
 #define BYTES_A_THREAD MIB
 
-struct share {
-    pthread_t thread;
-    bool started;
+struct shares {
     range_work *work;
     void *context;
-    struct slice range;
+    uint64_t count;
+    uint32_t threads;
 };
 
-static void *do_share(void *argument)
+static void do_share(void *context, unsigned number)
 {
-    const struct share *share = argument;
-    share->work(share->context, share->range.start, share->range.start + share->range.count);
-    return NULL;
+    const struct shares *shares = context;
+    struct slice range = even_slice(shares->count, shares->threads, number);
+    shares->work(shares->context, range.start, range.start + range.count);
 }
 
 void in_parallel(uint64_t count, uint64_t bytes, range_work *work, void *context)
 {
     uint64_t worthwhile = MIN(count, bytes / BYTES_A_THREAD);
     uint32_t threads = worthwhile > 1 ? (uint32_t)MIN(worthwhile, usable_cpus()) : 1;
-    AUTO_FREE struct share *shares = NEW(struct share, threads);
-    for (uint32_t i = threads; i-- > 0;) {
-        struct share *share = &shares[i];
-        *share = (struct share){
-            .work = work, .context = context, .range = even_slice(count, threads, i)};
-        share->started = i && pthread_create(&share->thread, NULL, do_share, share) == 0;
-        if (!share->started)
-            do_share(share);
-    }
-    for (uint32_t i = 0; i < threads; i++)
-        if (shares[i].started)
-            pthread_join(shares[i].thread, NULL);
+    run_on_threads(threads, do_share, &(struct shares){work, context, count, threads});
 }
 
 enum { CBLAS_ROW_MAJOR = 101, CBLAS_PLAIN = 111, CBLAS_TURNED = 112 };

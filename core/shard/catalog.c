@@ -13,6 +13,29 @@ void catalog_free(struct catalog *catalog)
     *catalog = (struct catalog){0};
 }
 
+int catalog_check_room(const struct catalog *catalog, size_t more, struct error *error)
+{
+    if (catalog->tensors.count + more > MAX_TENSORS)
+        return FAIL(error, E2BIG, "the tensors are above the limit of %d", MAX_TENSORS);
+    return 0;
+}
+
+int catalog_append(struct catalog *catalog, const struct catalog *shard, struct error *error)
+{
+    TRY(catalog_check_room(catalog, shard->tensors.count, error));
+    EACH (tensor, shard->tensors) {
+        struct stored_tensor *added = PUSH(catalog->tensors, *tensor);
+        added->name += catalog->names.size;
+        added->shape += catalog->extents.count;
+    }
+    EACH (extent, shard->extents)
+        PUSH(catalog->extents, *extent);
+    buffer_add(&catalog->names, shard->names.data, shard->names.size);
+    if (!catalog->metadata.size)
+        buffer_add(&catalog->metadata, shard->metadata.data, shard->metadata.size);
+    return 0;
+}
+
 static uint64_t seed[2];
 
 /* Seeded anew in every process, so that no file can be made whose names all collide. */

@@ -38,6 +38,11 @@ static inline const uint64_t *stored_shape(const struct catalog *catalog,
     return tensor->dims ? catalog->extents.at + tensor->shape : NULL;
 }
 
+/* Adds the tensors of a shard that was parsed into a catalog of its own. */
+int catalog_append(struct catalog *catalog, const struct catalog *shard, struct error *error);
+/* Fails if there is no room for `more` tensors. */
+int catalog_check_room(const struct catalog *catalog, size_t more, struct error *error);
+
 /* Makes the tensors added since the last call findable. Returns NULL, or the first of them whose
  * name was taken; catalog_find() gives the earlier one. */
 const struct stored_tensor *catalog_index(struct catalog *catalog);

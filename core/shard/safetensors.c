@@ -172,8 +172,7 @@ static int parse_members(struct parser *p, uint32_t shard, struct error *error)
         if (length > MAX_TENSOR_NAME)
             return FAIL(error, E2BIG, "a tensor's name is above the limit of %d bytes",
                         MAX_TENSOR_NAME);
-        if (p->catalog->tensors.count == MAX_TENSORS)
-            return FAIL(error, E2BIG, "the tensors are above the limit of %d", MAX_TENSORS);
+        TRY(catalog_check_room(p->catalog, 1, error));
         struct stored_tensor tensor = {
             .name = name, .name_length = (uint32_t)length, .shard = shard};
         if (parse_tensor(p, &tensor, error) < 0)
@@ -193,15 +192,12 @@ static int compare_places(const void *left, const void *right)
 }
 
 /* The tensors must cover the data exactly. Their offsets then count from the start of the file. */
-static int place(struct catalog *catalog, size_t first, uint64_t data_start, uint64_t data_size,
+static int place(struct catalog *catalog, uint64_t data_start, uint64_t data_size,
                  struct error *error)
 {
-    size_t count = catalog->tensors.count - first;
-    if (count)
-        qsort(catalog->tensors.at + first, count, sizeof(struct stored_tensor), compare_places);
+    SORT(catalog->tensors, compare_places);
     uint64_t covered = 0;
-    for (size_t i = first; i < catalog->tensors.count; i++) {
-        struct stored_tensor *tensor = &catalog->tensors.at[i];
+    EACH (tensor, catalog->tensors) {
         if (tensor->offset != covered)
             return FAIL(error, EINVAL, "tensor '%s' %s", stored_name(catalog, tensor),
                         tensor->offset < covered ? "overlaps the one before it"
@@ -222,12 +218,11 @@ int safetensors_parse(const char *header, size_t size, uint64_t file_size, uint3
                       struct catalog *catalog, struct error *error)
 {
     struct parser parser = {.scanner = scanner_over(header + 8, size - 8), .catalog = catalog};
-    size_t first = catalog->tensors.count;
     int result = parse_members(&parser, shard, error);
     buffer_free(&parser.word);
     if (result == 0)
-        result = place(catalog, first, size, file_size - size, error);
+        result = place(catalog, size, file_size - size, error);
     if (result < 0)
-        catalog->tensors.count = first;
+        catalog->tensors.count = 0;
     return result;
 }

@@ -1,11 +1,13 @@
 """The ways that a load is made fast, none of which may change what it gives."""
 
+import json
 import os
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
+import checkpoints as ck
 import pytest
 import shardfs
 import torch
@@ -94,6 +96,33 @@ def test_files_on_tmpfs_with_and_without_holes(mount):
             job = mount.run(line, folder / "holes").done()
             assert (folder / "holes").stat().st_blocks == 0
             assert job.result["bytes_read"] == 9 << 20
+
+
+def test_headers_are_taken_in_order_however_long_each_takes(host, tmp_path):
+    """The long ones are more than the opener holds at once."""
+    tensors, files = {}, []
+    for number in range(40):
+        shard = {f"t{number}.{i}": ck.tensor("U8", *[2] * (i % 3), number + 1) for i in range(5)}
+        path = ck.write(tmp_path / f"{number:02}.safetensors", shard)
+        length = int.from_bytes(path.read_bytes()[:8], "little")
+        header, data = (
+            json.loads(path.read_bytes()[8 : 8 + length]),
+            path.read_bytes()[8 + length :],
+        )
+        header |= {"__metadata__": {"shard": str(number)}} if number >= 6 else {}
+        path.write_bytes(ck.with_header(header, data, misalign=12 * ck.MIB * (number % 6 == 0)))
+        tensors |= shard
+        files.append(path)
+    job = host.run(tmp_path).done()
+    assert job.tensors() == tensors and list(shardfs.attach(job)) == list(tensors)
+    assert b'"__metadata__":{"shard": "6"}' in (job / "ranks/0/model.safetensors").read_bytes()
+
+    ck.write(files[19], {"t18.0": ck.tensor("U8", 1)})
+    os.truncate(files[30], 99)
+    job = host.run(tmp_path)
+    assert f"{files[19]}: tensor 't18.0' is also in {files[18]}" in job.failure()
+    failures = (job / "failures").read_text().splitlines()
+    assert len(failures) == 2 and f"{files[30]}: truncated" in failures[1]
 
 
 def test_thousands_of_tensors_attach_as_views(real_mount, tmp_path):
