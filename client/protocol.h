@@ -24,10 +24,18 @@ struct attach_reply {
     char message[968];
 };
 
-/* The table holds the tensors, then their extents as int64_t, then their names. */
+/* The table holds the tensors, then their extents as int64_t, then their names. It ends with the
+ * series, unaligned, and their number as a uint32_t. */
 struct attach_tensor {
     uint64_t offset, bytes;     /* in the memory */
-    uint64_t name, shape;       /* among the names, and among the extents, which rows may share */
+    uint64_t name, shape;       /* among the names, and among the extents */
     uint32_t name_length, dims; /* a NUL follows the name */
     char dtype[16];             /* as safetensors spells it */
+};
+
+/* Every `period`th tensor from the `first`, `count` in all. They have one type and shape, and
+ * evenly spaced offsets. Each tensor is in one series. A client may use them to make many views at
+ * once. */
+struct attach_series {
+    uint32_t first, count, period;
 };

@@ -1,6 +1,7 @@
 #include "core/service/handout.h"
 
 #include "core/base/text.h"
+#include "core/plan/series.h"
 
 static size_t count_extents(const struct plan *plan, const struct plan_rank *rank)
 {
@@ -10,37 +11,21 @@ static size_t count_extents(const struct plan *plan, const struct plan_rank *ran
     return count;
 }
 
-/* The last few shapes that differed. Clients make tensors faster when their rows share a shape. */
-struct recent {
-    const struct attach_tensor *rows[32];
-    size_t added;
-};
-
-static void share_shape(struct recent *recent, struct attach_tensor *row, const uint64_t *extents)
-{
-    for (size_t i = 0; i < MIN(recent->added, COUNT(recent->rows)); i++) {
-        const struct attach_tensor *other = recent->rows[i];
-        if (other->dims == row->dims && memcmp(extents + other->shape, extents + row->shape,
-                                               row->dims * sizeof(*extents)) == 0) {
-            row->shape = other->shape;
-            return;
-        }
-    }
-    recent->rows[recent->added++ % COUNT(recent->rows)] = row;
-}
-
 static int make_table(const struct plan *plan, const struct plan_rank *rank)
 {
+    AUTO_BUFFER ending = {0};
+    find_series(plan, rank, &ending);
+    uint32_t series_count = (uint32_t)(ending.size / sizeof(struct attach_series));
+    buffer_add(&ending, &series_count, sizeof(series_count));
     size_t extent_count = count_extents(plan, rank);
     size_t size = rank->tensor_count * sizeof(struct attach_tensor) +
-                  extent_count * sizeof(int64_t) + 1; /* an empty file could not be mapped */
+                  extent_count * sizeof(int64_t) + ending.size;
     for (uint32_t i = 0; i < rank->tensor_count; i++)
         size += plan->tensors.at[rank->first_tensor + i].name_length + 1;
     AUTO_FREE char *table = NEW(char, size);
     struct attach_tensor *rows = (struct attach_tensor *)table;
     uint64_t *extents = (uint64_t *)(rows + rank->tensor_count);
     char *names = (char *)(extents + extent_count);
-    struct recent recent = {0};
     for (uint64_t i = 0, name = 0, shape = 0; i < rank->tensor_count; i++) {
         const struct plan_tensor *tensor = &plan->tensors.at[rank->first_tensor + i];
         rows[i] = (struct attach_tensor){tensor->offset, tensor->bytes,       name,
@@ -48,10 +33,10 @@ static int make_table(const struct plan *plan, const struct plan_rank *rank)
         strncpy(rows[i].dtype, dtype_name(tensor->dtype), sizeof(rows[i].dtype) - 1);
         for (uint32_t dim = 0; dim < tensor->dims; dim++)
             extents[shape++] = plan_shape(plan, tensor)[dim];
-        share_shape(&recent, &rows[i], extents);
         memcpy(names + name, plan_text(plan, tensor->name), tensor->name_length);
         name += tensor->name_length + 1;
     }
+    memcpy(table + size - ending.size, ending.data, ending.size);
     return sealed_file("shardfs-table", table, size);
 }
 

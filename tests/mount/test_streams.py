@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import tempfile
 import time
@@ -141,6 +142,12 @@ def test_thousands_of_tensors_attach_as_views(real_mount, tmp_path):
     assert all(tensor.is_contiguous() for tensor in attached.values())
     experts = [tensor for name, tensor in attached.items() if name.endswith(".down")]
     assert len({tensor.untyped_storage().data_ptr() for tensor in experts}) == 1
+
+
+def test_like_tensors_at_uneven_distances(real_mount, tmp_path):
+    shapes = random.Random(0).choices([(), (0,), (2, 3), (3, 2), (200,), (300,)], k=3000)
+    tensors = {f"t{number:04}": noise(*shape) for number, shape in enumerate(shapes)}
+    assert_same(shardfs.attach(real_mount.run(save(tmp_path, tensors)).done()), tensors)
 
 
 @pytest.mark.parametrize("rounds", [3, 20], ids=["separate", "views"])

@@ -6,15 +6,12 @@ import contextlib
 import errno
 import gc
 import math
-import operator
-from bisect import bisect
-from collections.abc import Callable, Iterator
-from itertools import compress, count
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ._cuda import DeviceMemory
 from ._errors import ShardfsError
-from ._protocol import Alike, Rank, Table
+from ._protocol import Alike, Rank, Series, Table
 
 # A storage takes ten times as long to make as a view, so above this, like tensors share one.
 _MOST_SEPARATE = 2048
@@ -67,43 +64,32 @@ def _torch_form(stored: str, shape: tuple[int, ...], size: int) -> tuple[Any, tu
     return (torch.uint8, (size,)) if dtype is None else (dtype, shape)
 
 
-def _even_runs(offsets: list[int]) -> Iterator[range]:
-    """Cuts the places into runs of evenly spaced offsets. A run may take every second place, as
-    the experts' gate and up projections do."""
-    breaks = {}
-    for period in (1, 2):
-        steps = list(map(operator.sub, offsets[period:], offsets))
-        changed = map(operator.ne, steps[1:], steps)
-        breaks[period] = [*compress(count(period + 1), changed), len(offsets)]
-    start = 0
-    while start < len(offsets):
-        ends = {p: at[bisect(at, start + p, hi=len(at) - 1)] for p, at in breaks.items()}
-        period = 1 if ends[1] >= ends[2] else 2
-        yield from (range(start + phase, ends[period], period) for phase in range(period))
-        start = ends[period]
-
-
-def _views(whole: Any, shape: tuple[int, ...], offsets: list[int]) -> list[Any]:
-    """Tensors of one shape in `whole`, which starts at the first of their offsets."""
+def _views(whole: Any, shape: tuple[int, ...], listed: list[Series]) -> list[Sequence[Any]]:
+    """Tensors of one shape in `whole`, which starts at the first of them."""
     import torch
 
     width, strides = whole.itemsize, whole[: math.prod(shape)].view(shape).stride()
-    views: list[Any] = [None] * len(offsets)
+    base = listed[0].offset
     # Most of a view's cost is autograd's record of its base, which weights have no use for.
     with getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)():
-        for run in _even_runs(offsets):
-            step = offsets[run[-1]] - offsets[run[-2]] if len(run) > 1 else 0
-            start = (offsets[run[0]] - offsets[0]) // width
-            stack = whole.as_strided((len(run), *shape), (step // width, *strides), start)
-            views[run.start : run.stop : run.step] = stack.unbind()
-    return views
+        return [
+            whole.as_strided(
+                (length, *shape), (step // width, *strides), (offset - base) // width
+            ).unbind()
+            for _, length, offset, step in listed
+        ]
 
 
-def _by_name(table: Table, make: Callable[[Alike], list[Any]]) -> dict[str, Any]:
+def _each(alike: Alike, make: Callable[[int], Any]) -> list[Sequence[Any]]:
+    return [list(map(make, series.offsets)) for series in alike.series]
+
+
+def _by_name(table: Table, make: Callable[[Alike], list[Sequence[Any]]]) -> dict[str, Any]:
+    """`make` gives the tensors of each of a group's series."""
     tensors: list[Any] = [None] * len(table.names)
     for alike in table.groups:
-        for number, tensor in zip(alike.numbers, make(alike), strict=True):
-            tensors[number] = tensor
+        for series, made in zip(alike.series, make(alike), strict=True):
+            tensors[series.numbers] = made
     return dict(zip(table.names, tensors, strict=True))
 
 
@@ -120,15 +106,18 @@ def as_torch(rank: Rank, separate: bool = False) -> dict[str, Any]:
     else:
         everything = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
-    def make(alike: Alike) -> list[Any]:
-        size, offsets = alike.size, alike.offsets
+    def make(alike: Alike) -> list[Sequence[Any]]:
+        size = alike.size
         dtype, shape = _torch_form(alike.dtype, alike.shape, size)
         empty: Any = torch.empty(0, dtype=dtype, device=device)
         if not size:
-            return [empty.new_empty(shape) for _ in offsets]
-        if separate or len(rank.table.names) <= _MOST_SEPARATE or len(offsets) == 1:
-            return [empty.new_empty(0).set_(everything[at : at + size], 0, shape) for at in offsets]
-        return _views(empty.set_(everything[offsets[0] : offsets[-1] + size]), shape, offsets)
+            return _each(alike, lambda _: empty.new_empty(shape))
+        first, last = alike.series[0].offset, max(series.last for series in alike.series)
+        if separate or len(rank.table.names) <= _MOST_SEPARATE or first == last:
+            return _each(
+                alike, lambda at: empty.new_empty(0).set_(everything[at : at + size], 0, shape)
+            )
+        return _views(empty.set_(everything[first : last + size]), shape, alike.series)
 
     return _by_name(rank.table, make)
 
@@ -140,10 +129,14 @@ def _as_numpy(rank: Rank) -> dict[str, Any]:
     if isinstance(memory, DeviceMemory):
         raise ShardfsError(errno.EINVAL, 'the rank is on a GPU; use framework="pt"')
 
-    def make(alike: Alike) -> list[Any]:
-        flats = [numpy.frombuffer(memory, numpy.uint8, alike.size, at) for at in alike.offsets]
+    def make(alike: Alike) -> list[Sequence[Any]]:
         dtype = numpy.sctypeDict.get(_TYPE_NAMES.get(alike.dtype, ""))
-        return flats if dtype is None else [flat.view(dtype).reshape(alike.shape) for flat in flats]
+
+        def view(at: int) -> Any:
+            flat = numpy.frombuffer(memory, numpy.uint8, alike.size, at)
+            return flat if dtype is None else flat.view(dtype).reshape(alike.shape)
+
+        return _each(alike, view)
 
     return _by_name(rank.table, make)
 

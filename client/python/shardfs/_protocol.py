@@ -8,7 +8,6 @@ import mmap
 import os
 import socket
 import struct
-from collections import defaultdict
 from typing import NamedTuple
 
 from . import _cuda
@@ -21,7 +20,25 @@ _MAX_TRIES = 5
 _REQUEST = struct.Struct("<IIII")
 _REPLY = struct.Struct("<IIiIQQQ16s968s")
 _ROW = struct.Struct("<QQQQII16s")
-_KIND = struct.Struct("<24xQ4x20s")  # of a row: where its shape is, then its dims and dtype
+_SERIES = struct.Struct("<III")
+_COUNT = struct.Struct("<I")
+
+
+class Series(NamedTuple):
+    """Tensors at even distances, in the table and in the memory."""
+
+    numbers: slice
+    length: int
+    offset: int
+    step: int
+
+    @property
+    def last(self) -> int:
+        return self.offset + (self.length - 1) * self.step
+
+    @property
+    def offsets(self) -> list[int]:
+        return [self.offset + i * self.step for i in range(self.length)]
 
 
 class Alike(NamedTuple):
@@ -30,8 +47,7 @@ class Alike(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     size: int
-    numbers: list[int]  # in the table
-    offsets: list[int]
+    series: list[Series]  # in the order of their first tensors
 
 
 class Table(NamedTuple):
@@ -96,27 +112,33 @@ def _ask(job_dir: str, number: int) -> tuple[socket.socket, bytes, list[int]]:
     raise ShardfsError(errno.ECONNRESET, "the mount closed the connection without an answer")
 
 
+def _read_groups(table: mmap.mmap, extents: memoryview, listed: bytes) -> list[Alike]:
+    groups: dict[tuple[bytes, tuple[int, ...]], Alike] = {}
+    for first, length, period in _SERIES.iter_unpack(listed):
+        offset, size, _, at, _, dims, dtype = _ROW.unpack_from(table, first * _ROW.size)
+        second = _ROW.unpack_from(table, (first + period) * _ROW.size)[0] if length > 1 else offset
+        shape = tuple(extents[at : at + dims])
+        if (dtype, shape) not in groups:
+            groups[dtype, shape] = Alike(dtype.rstrip(b"\0").decode(), shape, size, [])
+        numbers = slice(first, first + length * period, period)
+        groups[dtype, shape].series.append(Series(numbers, length, offset, second - offset))
+    return list(groups.values())
+
+
 def _read_table(fd: int, count: int, extent_count: int) -> Table:
-    with mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as mapped:
-        rows = mapped[: count * _ROW.size]
-        extents = memoryview(mapped[len(rows) : len(rows) + 8 * extent_count]).cast("q")
-        text = mapped[len(rows) + 8 * extent_count :]
-    names = text.decode("utf-8", "surrogateescape").split("\0")[:-2]
-    if len(names) != count:  # a name holds a NUL
-        names = [
-            text[start : start + length].decode("utf-8", "surrogateescape")
-            for _, _, start, _, length, _, _ in _ROW.iter_unpack(rows)
-        ]
-    alike: dict[tuple[int, bytes], list[int]] = defaultdict(list)
-    for number, kind in enumerate(_KIND.iter_unpack(rows)):
-        alike[kind].append(number)
-    offsets = memoryview(rows).cast("Q")[:: _ROW.size // 8].tolist()
-    groups = []
-    for numbers in alike.values():
-        _, size, _, first, _, dims, dtype = _ROW.unpack_from(rows, numbers[0] * _ROW.size)
-        shape, places = tuple(extents[first : first + dims]), [offsets[at] for at in numbers]
-        groups.append(Alike(dtype.rstrip(b"\0").decode(), shape, size, numbers, places))
-    return Table(names, groups)
+    with mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as table:
+        extents_at, end = count * _ROW.size, len(table) - _COUNT.size
+        names_at = extents_at + 8 * extent_count
+        series_at = end - _COUNT.unpack_from(table, end)[0] * _SERIES.size
+        text = table[names_at:series_at]
+        names = text.decode("utf-8", "surrogateescape").split("\0")[:-1]
+        if len(names) != count:  # a name holds a NUL
+            names = [
+                text[start : start + length].decode("utf-8", "surrogateescape")
+                for _, _, start, _, length, _, _ in _ROW.iter_unpack(table[:extents_at])
+            ]
+        extents = memoryview(table[extents_at:names_at]).cast("q")
+        return Table(names, _read_groups(table, extents, table[series_at:end]))
 
 
 class Rank:
