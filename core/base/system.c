@@ -57,6 +57,18 @@ unsigned usable_cpus(void)
     return (unsigned)MIN((uint64_t)MAX(count, 1), quota);
 }
 
+void avoid_first_cpu(void)
+{
+    cpu_set_t set;
+    if (sched_getaffinity(0, sizeof(set), &set) < 0 || CPU_COUNT(&set) < 2)
+        return;
+    size_t first = 0;
+    while (!CPU_ISSET(first, &set))
+        first++;
+    CPU_CLR(first, &set);
+    sched_setaffinity(0, sizeof(set), &set);
+}
+
 uint64_t usable_memory(void)
 {
     uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);

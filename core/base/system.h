@@ -13,6 +13,10 @@ double unix_time(void);
 unsigned usable_cpus(void);
 uint64_t usable_memory(void);
 
+/* Keeps the calling thread, and those that it starts, off the first of its CPUs, if it has others.
+ */
+void avoid_first_cpu(void);
+
 /* Raises the soft limit on descriptors to the hard one, and returns it. */
 uint64_t raise_descriptor_limit(void);
 

@@ -13,6 +13,7 @@ _Static_assert(MAX_LANES * sizeof(struct staging) <= 512 * MIB, "the bound on pi
 
 static struct runtime *runtime;
 static size_t busy_lanes;
+static bool spares_cpu;
 static atomic_int streams;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static VECTOR(struct lane *) idle;
@@ -46,7 +47,8 @@ int pool_start(struct runtime *opened, struct error *error)
     runtime = opened;
     /* A lane that loses its CPU while it holds the driver's lock stops the others. */
     size_t cpus = usable_cpus();
-    busy_lanes = MIN(cpus - (!runtime->backend->is_host && cpus >= 8), MOST_BUSY_LANES);
+    spares_cpu = !runtime->backend->is_host && cpus >= 8;
+    busy_lanes = MIN(cpus - spares_cpu, MOST_BUSY_LANES);
     for (; made < (runtime->backend->is_host ? 1 : busy_lanes + 1); made++) {
         struct lane *lane;
         int result = make_lane(&lane, error);
@@ -55,6 +57,12 @@ int pool_start(struct runtime *opened, struct error *error)
         PUSH(idle, lane);
     }
     return 0;
+}
+
+void pool_leave_spare_cpu(void)
+{
+    if (spares_cpu)
+        avoid_first_cpu();
 }
 
 void pool_count_stream(int change)

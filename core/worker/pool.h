@@ -16,6 +16,10 @@ struct lane {
 /* Makes the lanes that a first job will want, so that it runs as fast as later ones. */
 int pool_start(struct runtime *runtime, struct error *error);
 
+/* Where the lanes leave a CPU free, keeps the calling thread and the lanes that it starts off it.
+ * If the free one kept changing, the server and its clients would often wake behind a lane. */
+void pool_leave_spare_cpu(void);
+
 /* Counts a stream in or out of those that share the lanes, and gives each one's share. */
 void pool_count_stream(int change);
 size_t pool_share(void);

@@ -163,6 +163,7 @@ static int supervise(struct stream *stream, struct watch *watch, struct error *e
 
 void stream_run(struct stream *stream, struct fault *fault)
 {
+    pool_leave_spare_cpu();
     /* Small pieces only help bytes that are copied. */
     if (!stream->rank_count)
         stream->supply.piece = PIECE_BYTES;

@@ -12,6 +12,7 @@ import checkpoints as ck
 import pytest
 import shardfs
 import torch
+from conftest import require_gpu
 from harness import until
 from models import assert_same, rank, save
 
@@ -82,6 +83,24 @@ def test_the_copy_engine_is_for_lanes_that_wait_for_the_gpu(start, gpus, tmp_pat
     gpus.set("fail", "cuMemcpyHtoDAsync_v2 *")
     assert_same(rank(mount.run(folder).done()), tensors)
     assert any("cuMemcpyHtoDAsync_v2" in job.error for job in load_after_a_wait())
+
+
+def test_lanes_leave_the_first_cpu_to_the_server(start, tmp_path):
+    require_gpu()
+    cpus = os.sched_getaffinity(0)
+    if len(cpus) < 8:
+        pytest.skip("lanes take every CPU where there are fewer than eight")
+    mount = start()
+    (tmp_path / "f").touch()
+    os.truncate(tmp_path / "f", 1 << 40)
+    job = mount.run("op=digest", tmp_path / "f")
+    until(lambda: job.bytes_read() > 1 << 30)
+    (worker,) = mount.processes("worker")
+    threads = map(int, os.listdir(f"/proc/{worker}/task"))
+    lanes = [thread for thread in threads if os.sched_getscheduler(thread) == os.SCHED_BATCH]
+    assert lanes and all(os.sched_getaffinity(lane) == cpus - {min(cpus)} for lane in lanes)
+    assert os.sched_getaffinity(worker) == cpus
+    job.ctl("cancel")
 
 
 def test_files_on_tmpfs_with_and_without_holes(mount):
