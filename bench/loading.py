@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import shutil
 import statistics
@@ -21,18 +22,6 @@ import torch
 from daemon import Mount, mounted
 from report import Bench, rate_row, row, time_row, timed
 
-_READER = """
-import select, sys, time
-times = []
-print(flush=True)
-while not select.select([0], [], [], 0.0005)[0]:
-    start = time.perf_counter()
-    with open(sys.argv[1], "rb", buffering=0) as file:
-        file.read()
-    times.append((start, time.perf_counter() - start))
-for start, seconds in times:
-    print(start, seconds)
-"""
 _MULTIPLIER = """
 import select, torch
 square = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
@@ -138,6 +127,20 @@ def _cpu_seconds(mount: Mount) -> dict[Path, float]:
     return found
 
 
+def _delays(bench: Bench, mount: Mount) -> list[list[float]]:
+    """The sorted times, during loads, of reading an attribute and of a bare exchange."""
+    command = [sys.executable, Path(__file__).with_name("delays.py"), mount.adapter / "resident"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
+        assert reader.stdout
+        reader.stdout.readline()
+        spans = [mount.span(bench.checkpoint) for _ in range(3 * bench.repeats)]
+        kinds = json.loads(reader.communicate()[0])
+    return [
+        sorted(seconds for at, seconds in times if any(a < at < b for a, b in spans))
+        for times in kinds
+    ]
+
+
 def sharing(bench: Bench, mount: Mount) -> None:
     """Four loads at once, an attribute read during a load, and an idle mount."""
     spreads: list[float] = []
@@ -147,15 +150,10 @@ def sharing(bench: Bench, mount: Mount) -> None:
     rate_row("four jobs at once, in all", 4 * bench.size / four, bench.size / one, "one job")
     row("the fastest one's time over the slowest's", f"{statistics.median(spreads):.2f}")
 
-    command = [sys.executable, "-c", _READER, str(mount.adapter / "resident")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
-        assert reader.stdout
-        reader.stdout.readline()
-        spans = [mount.span(bench.checkpoint) for _ in range(2 * bench.repeats)]
-        reads = [tuple(map(float, line.split())) for line in reader.communicate()[0].splitlines()]
-    during = sorted(seconds for at, seconds in reads if any(a < at < b for a, b in spans))
-    time_row(f"an attribute, median of {len(during)} reads", statistics.median(during))
-    time_row("an attribute, 99th percentile", during[len(during) * 99 // 100])
+    attribute, echo = _delays(bench, mount)
+    time_row(f"an attribute, median of {len(attribute)} reads", statistics.median(attribute))
+    time_row("an attribute, 99th percentile", attribute[len(attribute) * 99 // 100])
+    time_row("as many turns over a pipe, 99th percentile", echo[len(echo) * 99 // 100])
 
     time.sleep(1)
     before = _cpu_seconds(mount)
