@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import data
+import delays
 import peers
 import torch
 from daemon import Mount, mounted
@@ -129,15 +130,15 @@ def _cpu_seconds(mount: Mount) -> dict[Path, float]:
 
 def _delays(bench: Bench, mount: Mount) -> list[list[float]]:
     """The sorted times, during loads, of reading an attribute and of a bare exchange."""
-    command = [sys.executable, Path(__file__).with_name("delays.py"), mount.adapter / "resident"]
+    command = [sys.executable, delays.__file__, str(mount.adapter / "resident")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
         assert reader.stdout
         reader.stdout.readline()
         spans = [mount.span(bench.checkpoint) for _ in range(3 * bench.repeats)]
-        kinds = json.loads(reader.communicate()[0])
+        timings = json.loads(reader.communicate()[0])
     return [
         sorted(seconds for at, seconds in times if any(a < at < b for a, b in spans))
-        for times in kinds
+        for times in timings
     ]
 
 

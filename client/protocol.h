@@ -34,8 +34,7 @@ struct attach_tensor {
 };
 
 /* Every `period`th tensor from the `first`, `count` in all. They have one type and shape, and
- * evenly spaced offsets. Each tensor is in one series. A client may use them to make many views at
- * once. */
+ * evenly spaced offsets. Each tensor is in one series. Series let a client make views in bulk. */
 struct attach_series {
     uint32_t first, count, period;
 };

@@ -74,8 +74,7 @@ struct backend {
     void (*close_queue)(struct queue *queue);
     /* Stages the slot's first `bytes`, then runs its batch. With 0 bytes, the batch runs on what
      * the queue staged last. Slot and batch are the backend's until wait() returns, which it does
-     * at once if batch_is_done(). `has_slack` says that CPU time is to spare, and the bus is not.
-     */
+     * at once if batch_is_done(). With `has_slack`, the CPUs have time to spare. */
     int (*submit)(struct queue *queue, unsigned slot, size_t bytes, bool has_slack,
                   struct error *error);
     int (*wait)(struct queue *queue, unsigned slot, struct error *error);

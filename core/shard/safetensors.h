@@ -10,8 +10,7 @@ enum { MAX_HEADER_BYTES = 100000000, LEAD_BYTES = 64 };
 int safetensors_header_size(const char *lead, uint64_t file_size, uint64_t *size,
                             struct error *error);
 
-/* Fills an empty catalog from a header, given with its 8-byte length. A failure leaves no tensors.
- */
+/* Fills an empty catalog from a header, given with its 8-byte length. A failure adds no tensor. */
 int safetensors_parse(const char *header, size_t size, uint64_t file_size, uint32_t shard,
                       struct catalog *catalog, struct error *error);
 
