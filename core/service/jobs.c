@@ -2,6 +2,7 @@
 
 #include "core/service/door.h"
 #include "core/service/gauges.h"
+#include "core/service/openers.h"
 #include "core/service/result_record.h"
 #include "core/service/run.h"
 #include "core/service/workers.h"
@@ -71,6 +72,7 @@ int job_create(const char *name, uid_t uid, gid_t gid, struct error *error)
     job->item.gid = gid;
     job->item.mode = 0700;
     item_set_state(&job->item, STATE_DRAFT, "");
+    openers_expect_job();
     return 0;
 }
 

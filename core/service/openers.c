@@ -28,8 +28,12 @@ static void start_spare(struct timer *timer)
         start(&spare, on_spare_gone, NULL, &error);
 }
 
+static struct timer restock = {.expired = start_spare};
+
 int openers_take(struct child **opener, child_listener *listener, void *owner, struct error *error)
 {
+    /* One that started now would take the CPU that the job's lanes leave to the server. */
+    timer_stop(&restock);
     if (!spare)
         return start(opener, listener, owner, error);
     *opener = TAKE(spare);
@@ -39,6 +43,10 @@ int openers_take(struct child **opener, child_listener *listener, void *owner, s
 
 void openers_replenish(void)
 {
-    static struct timer timer = {.expired = start_spare};
-    timer_start(&timer, DELAY);
+    timer_start(&restock, DELAY);
+}
+
+void openers_expect_job(void)
+{
+    timer_start(&restock, 0);
 }

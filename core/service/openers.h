@@ -7,3 +7,5 @@
 int openers_take(struct child **opener, child_listener *listener, void *owner, struct error *error);
 /* Starts a spare soon, if there is none. */
 void openers_replenish(void);
+/* Starts one without the delay. */
+void openers_expect_job(void);

@@ -296,13 +296,36 @@ def test_an_opener_waits_for_each_job_and_serves_only_that_one(start, model):
     assert [mount.spare_opener()] == mount.processes("opener")
 
 
-def test_a_job_runs_without_the_spare_opener(start, model):
-    mount = start("--host-adapters", "1")
+def kill_the_spare(mount):
     spare = mount.spare_opener()
     os.kill(spare, signal.SIGKILL)
     until(lambda: not os.path.exists(f"/proc/{spare}"))
-    assert mount.run(model).done().tensors() == ck.read(model)
-    assert mount.spare_opener() != spare
+    return spare
+
+
+def test_a_job_runs_without_the_spare_opener(start, model):
+    mount = start("--host-adapters", "1")
+    job = mount.job()
+    killed = kill_the_spare(mount)
+    assert job.write(model, "run").done().tensors() == ck.read(model)
+    assert mount.spare_opener() != killed
+
+
+def test_a_new_job_gets_a_spare_opener_before_it_runs(start):
+    mount = start("--host-adapters", "1")
+    killed = kill_the_spare(mount)
+    mount.job()
+    assert mount.spare_opener() != killed
+
+
+def test_no_spare_opener_starts_during_a_job_that_follows_another_closely(start, model):
+    mount = start("--host-adapters", "1")
+    with stalled(mount, model) as job:
+        job.ctl("cancel\nrun")
+        until(lambda: job.state == "running")
+        time.sleep(0.2)
+        assert len(mount.processes("opener")) == 1
+    assert job.done().tensors() == ck.read(model)
 
 
 def test_a_file_that_changes_after_its_header_is_read(host, model):
