@@ -25,7 +25,7 @@ static void install_handler(void)
 bool can_hash_in_place(const struct extent *extent)
 {
     const struct open_shard *open = extent->open;
-    return open->view && !open->sha256 && !open->direct_refused && !extent_is_cold(extent);
+    return open->mapped && !open->sha256 && !open->direct_refused && !extent_is_cold(extent);
 }
 
 /* False if the file no longer has the extent's pages. */
@@ -39,7 +39,6 @@ static bool guarded(void (*use)(const struct extent *, void *), const struct ext
         escape = NULL;
         return false;
     }
-    extent->open->view_touched = true;
     escape = &here;
     use(extent, out);
     escape = NULL;
@@ -49,7 +48,7 @@ static bool guarded(void (*use)(const struct extent *, void *), const struct ext
 static void hash_window(const struct extent *extent, void *digest)
 {
     const struct window *window = &extent->window;
-    const uint8_t *data = (const uint8_t *)extent->open->view + window->offset;
+    const uint8_t *data = (const uint8_t *)mapped_bytes(extent->open->mapped, window->offset);
     struct digest tiles[PIECE_BYTES / TILE_BYTES];
     size_t count = 0;
     for (uint64_t at = 0; at < window->length; at += TILE_BYTES)
@@ -97,13 +96,17 @@ VECTORISED static void copy_ahead(char *to, const char *from, size_t size)
 
 static void copy_window(const struct extent *extent, void *slot)
 {
-    copy_ahead(slot, (char *)extent->open->view + extent->window.offset, extent->window.length);
+    const struct window *window = &extent->window;
+    copy_ahead(slot, mapped_bytes(extent->open->mapped, window->offset), window->length);
 }
 
 bool copy_in_place(struct extent *extent, void *slot)
 {
     const struct window *window = &extent->window;
+    const struct open_shard *open = extent->open;
+    if (!open->mapped || !open->mapped->beats_reading || open->direct_refused)
+        return false;
     extent->read =
-        (struct read){extent->open->file.fd, slot, window->length, window->length, window->offset};
+        (struct read){open->file.fd, slot, window->length, window->length, window->offset};
     return guarded(copy_window, extent, slot);
 }

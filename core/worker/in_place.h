@@ -9,5 +9,5 @@ bool can_hash_in_place(const struct extent *extent);
 /* Hashes the extent and retires it. */
 void hash_in_place(const struct extent *extent);
 
-/* Copies a piece to the start of a slot, in place of its read. False if it has to be read. */
+/* Copies a cached piece to the start of a slot, in place of its read. False if it is to be read. */
 bool copy_in_place(struct extent *extent, void *slot);

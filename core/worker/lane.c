@@ -47,9 +47,9 @@ static void start_reads(struct work *work, struct slot *slot)
 {
     for (size_t i = 0; i < slot->claim.count; i++) {
         struct extent *extent = &slot->claim.extents[i];
-        if (extent->open->in_memory && copy_in_place(extent, slot_data(work, slot)))
-            continue;
         bool cold = extent_is_cold(extent);
+        if (!cold && copy_in_place(extent, slot_data(work, slot)))
+            continue;
         /* A file that claims to be empty must prove it: those in /proc are not. */
         uint32_t size = MAX(extent->window.length, 1);
         extent->read = (struct read){
@@ -57,7 +57,7 @@ static void start_reads(struct work *work, struct slot *slot)
             .into = slot_data(work, slot) + extent->window.staged,
             .size = cold ? (uint32_t)round_up(size, DIRECT_ALIGNMENT) : size,
             .offset = extent->window.offset,
-            .at_once = !cold && extent->open->view,
+            .at_once = !cold && extent->open->mapped,
             .pending = &slot->reads_pending,
         };
         reader_add(&work->lane->reader, &extent->read);

@@ -38,8 +38,7 @@ void stream_release(struct stream *stream)
     pthread_mutex_unlock(&stream->lock);
     if (!last)
         return;
-    supply_abandon(&stream->supply.shared);
-    close_fd(&stream->supply.feed);
+    supply_close(&stream->supply);
     mapping_close(&stream->board);
     plan_free(&stream->plan);
     free(stream->shifts.at);
@@ -181,6 +180,7 @@ void stream_run(struct stream *stream, struct fault *fault)
     if (!stream->stopped)
         return;
 
+    leftovers_clear(&stream->supply.leftovers); /* a hung lane may keep the stream for good */
     pthread_rwlock_wrlock(&stream->submitting);
     pthread_rwlock_unlock(&stream->submitting);
     struct error error;

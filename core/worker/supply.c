@@ -1,13 +1,7 @@
 #include "core/worker/supply.h"
 
-#include <linux/magic.h>
-#include <sys/mman.h>
-#include <sys/vfs.h>
-
 #include "core/base/system.h"
 #include "core/worker/pool.h"
-
-#define UNMAP_BYTES (16 * MIB)
 
 void supply_init(struct supply *supply, const struct plan *plan, struct board *board, int feed,
                  uint32_t device, uint32_t piece)
@@ -20,6 +14,13 @@ void supply_init(struct supply *supply, const struct plan *plan, struct board *b
                               .piece = piece,
                               .batch = MAX(1, MIN(each, FEED_BATCH)),
                               .lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
+void supply_close(struct supply *supply)
+{
+    supply_abandon(&supply->shared);
+    leftovers_clear(&supply->leftovers);
+    close_fd(&supply->feed);
 }
 
 static bool is_wanted(const struct supply *supply, size_t number)
@@ -45,15 +46,6 @@ static size_t piece_count(const struct plan_shard *shard, uint32_t piece)
     return MAX(1, divide_up(shard->file.size, piece));
 }
 
-/* Not if it has holes, which tmpfs would fill if they were mapped. */
-static bool is_in_memory(int fd)
-{
-    struct statfs where;
-    struct stat status;
-    return fstatfs(fd, &where) == 0 && where.f_type == TMPFS_MAGIC && fstat(fd, &status) == 0 &&
-           status.st_blocks * 512 >= status.st_size;
-}
-
 /* NULL if the file could not be opened, which is then its outcome. */
 static struct open_shard *open_shard(struct supply *supply, uint32_t number, struct fed_file file)
 {
@@ -68,43 +60,16 @@ static struct open_shard *open_shard(struct supply *supply, uint32_t number, str
     *open = (struct open_shard){.shard = shard,
                                 .outcome = outcome,
                                 .file = file,
+                                .leftovers = &supply->leftovers,
                                 .piece = supply->piece,
                                 .sha256 = outcome->with_sha256 ? sha256_begin() : NULL,
                                 .pieces_left = piece_count(shard, supply->piece),
                                 .pieces = NEW(struct digest, piece_count(shard, supply->piece))};
-    bool in_memory = shard->file.size >= supply->piece && is_in_memory(file.fd);
-
-    if (file.direct_fd >= 0 || in_memory) {
-        void *view = mmap(NULL, shard->file.size, PROT_READ, MAP_SHARED, file.fd, 0);
-        open->view = view == MAP_FAILED ? NULL : view;
-        open->in_memory = open->view && in_memory;
-    }
+    open->mapped = mapped_open(file.fd, shard->file.size, supply->piece, file.direct_fd >= 0);
     if (shard->move_count &&
         moves_need_seams(supply->plan->moves.at + shard->first_move, shard->move_count))
         open->seams = NEW(struct seam, piece_count(shard, supply->piece));
     return open;
-}
-
-static void *unmap_view(void *argument)
-{
-    AUTO_FREE struct iovec *view = argument;
-    /* In slices, since no thread can start or map a file while one call is at it. */
-    for (size_t done = 0; done < view->iov_len; done += UNMAP_BYTES)
-        madvise((char *)view->iov_base + done, MIN(view->iov_len - done, UNMAP_BYTES),
-                MADV_DONTNEED);
-    munmap(view->iov_base, view->iov_len);
-    return NULL;
-}
-
-/* Tearing down gigabytes of page tables takes long enough that the job should not wait for it. */
-static void drop_view(const struct open_shard *open)
-{
-    void *view =
-        duplicate(&(struct iovec){open->view, open->shard->file.size}, sizeof(struct iovec));
-    struct error error;
-    if (!open->view_touched || open->shard->file.size < 64 * MIB ||
-        start_detached_thread(unmap_view, view, &error) < 0)
-        unmap_view(view);
 }
 
 static void end_pieces(struct open_shard *open, size_t count)
@@ -121,8 +86,8 @@ static void end_pieces(struct open_shard *open, size_t count)
     outcome->errnum = errnum;
     outcome->state = errnum ? OUTCOME_FAILED : OUTCOME_DONE;
 
-    if (open->view)
-        drop_view(open);
+    if (open->mapped)
+        mapped_close(open->mapped, open->leftovers);
     close_fd(&open->file.fd);
     close_fd(&open->file.direct_fd);
     free(open->pieces);
@@ -217,17 +182,5 @@ bool supply_claim(struct supply *supply, struct open_shard **owned, struct claim
 bool extent_is_cold(const struct extent *extent)
 {
     const struct open_shard *open = extent->open;
-    if (!open->view || open->direct_refused || open->in_memory)
-        return false;
-    /* A few pages from the middle speak for the piece; either answer gives the same bytes. */
-    size_t page = (size_t)getpagesize(), half = extent->window.length / 2 / page;
-    unsigned char present[8];
-    size_t count = MAX(1, MIN(half, sizeof(present)));
-    if (mincore((char *)open->view + extent->window.offset + half * page, count * page, present) <
-        0)
-        return false;
-    for (size_t i = 0; i < count; i++)
-        if (!(present[i] & 1))
-            return true;
-    return false;
+    return open->mapped && !open->direct_refused && !mapped_is_cached(open->mapped, extent->window);
 }

@@ -8,6 +8,7 @@
 #include "core/opener/feed.h"
 #include "core/plan/board.h"
 #include "core/plan/clip.h"
+#include "core/worker/mapped.h"
 #include "core/worker/reader.h"
 
 /* The bytes on both sides of a cut between pieces. Whichever piece comes second copies them. */
@@ -20,14 +21,14 @@ struct open_shard {
     const struct plan_shard *shard;
     struct outcome *outcome;
     struct fed_file file;
-    void *view;     /* the file, mapped; or NULL */
-    bool in_memory; /* on tmpfs, whose small pages are cheaper to map than to read */
+    struct mapped_file *mapped; /* or NULL */
+    struct leftovers *leftovers;
     struct sha256 *sha256;
     uint32_t piece; /* its size */
     uint64_t next;  /* the first byte that no lane has claimed */
     atomic_size_t pieces_left;
     atomic_int errnum;
-    atomic_bool direct_refused, view_touched;
+    atomic_bool direct_refused;
     struct digest *pieces;
     struct seam *seams; /* one before each piece, or NULL */
 };
@@ -53,10 +54,13 @@ struct supply {
     pthread_mutex_t lock;
     size_t next_shard;
     struct open_shard *shared; /* the large shard that lanes are taking pieces of */
+    struct leftovers leftovers;
 };
 
 void supply_init(struct supply *supply, const struct plan *plan, struct board *board, int feed,
                  uint32_t device, uint32_t piece);
+/* Once no lane uses it. */
+void supply_close(struct supply *supply);
 /* How many lanes it can keep busy. */
 size_t supply_width(const struct supply *supply);
 /* False when nothing is left. SHA-256 needs a shard's pieces in order, so such a shard goes to one

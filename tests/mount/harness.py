@@ -192,6 +192,11 @@ class Mount:
 
         return until(find)
 
+    def mappings_of(self, path):
+        """How many its workers have."""
+        maps = read_each(self.processes("worker"), "maps")
+        return sum(listed.count(str(path)) for listed in maps.values())
+
     def adapter(self, name):
         return Item(self / "gpus" / name)
 

@@ -50,6 +50,17 @@ def test_a_hung_file_blocks_nothing_else(start, hung, model, stopped):
     assert not is_mounted(mount.path)
 
 
+def test_a_cancelled_job_that_hangs_lets_go_of_the_files_it_has_read(start, hung, tmp_path):
+    mount = start("--host-adapters", "1")
+    first = tmp_path / "first"
+    first.write_bytes(bytes(70 * ck.MIB))
+    hung.signal("worker", signal.SIGSTOP)
+    job = mount.run("op=digest", first, hung.path)
+    until(lambda: reading(mount, hung.path) and not reading(mount, first))
+    job.ctl("cancel")
+    assert until(lambda: not mount.mappings_of(first))
+
+
 def test_a_hung_file_that_comes_back_is_read(start, hung):
     mount = start("--host-adapters", "1")
     hung.signal("worker", signal.SIGSTOP)

@@ -1,0 +1,75 @@
+/* Which files are copied from a mapping, and how long they stay mapped. */
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+#include "core/base/files.h"
+#include "core/worker/mapped.h"
+#include "tests/unit/checks.h"
+
+#define LARGE (64 * MIB)
+
+static int file_on_disk(uint64_t size)
+{
+    int fd = open("/var/tmp", O_TMPFILE | O_RDWR, 0644);
+    struct statfs where;
+    if (fd < 0 || fstatfs(fd, &where) < 0 || where.f_type != EXT4_SUPER_MAGIC)
+        cr_skip_test("/var/tmp is not on ext4");
+    cr_assert_eq(ftruncate(fd, (off_t)size), 0);
+    return fd;
+}
+
+static bool is_copied_from_a_mapping(int fd, uint64_t size)
+{
+    struct mapped_file *file = mapped_open(fd, size, MIB, true);
+    bool copied = file->beats_reading;
+    mapped_close(file, NULL);
+    return copied;
+}
+
+Test(mapped, only_a_large_file_on_disk_is_copied_from)
+{
+    AUTO_CLOSE int fd = file_on_disk(LARGE);
+    cr_assert(is_copied_from_a_mapping(fd, LARGE));
+    cr_assert_not(is_copied_from_a_mapping(fd, LARGE - 1));
+}
+
+Test(mapped, a_file_whose_cache_is_hidden_is_read)
+{
+    AUTO_CLOSE int fd = file_on_disk(LARGE);
+    if (geteuid() != 0 || seteuid(65534) < 0)
+        cr_skip_test("needs root");
+    bool copied = is_copied_from_a_mapping(fd, LARGE);
+    cr_assert_eq(seteuid(0), 0);
+    cr_assert_not(copied);
+}
+
+Test(mapped, every_piece_gives_its_own_bytes)
+{
+    AUTO_CLOSE int fd = file_on_disk(LARGE);
+    struct leftovers leftovers = {0};
+    struct mapped_file *file = mapped_open(fd, LARGE, MIB, true);
+    for (uint64_t at = 0; at < LARGE; at += MIB / 4) {
+        cr_assert_eq(pwrite(fd, &at, sizeof(at), (off_t)at), sizeof(at));
+        cr_assert_arr_eq(mapped_bytes(file, at), &at, sizeof(at));
+    }
+    mapped_close(file, &leftovers);
+    leftovers_clear(&leftovers);
+}
+
+Test(mapped, leftovers_are_bounded)
+{
+    AUTO_CLOSE int fd = file_on_disk(10 * GIB);
+    struct leftovers leftovers = {0};
+    for (int i = 0; i < 6; i++) {
+        struct mapped_file *file = mapped_open(fd, 10 * GIB, MIB, true);
+        mapped_bytes(file, 0);
+        mapped_close(file, &leftovers);
+    }
+    size_t count = 0;
+    for (const struct mapped_file *file = leftovers.first; file; file = file->next)
+        count++;
+    cr_assert_eq(count, 3);
+    leftovers_clear(&leftovers);
+    cr_assert_null(leftovers.first);
+}
