@@ -42,6 +42,7 @@ class Mount:
     def seconds(self, *lines: object) -> float:
         time.sleep(PAUSE)
         with self.job(*lines) as (_, seconds):
+            self.wait_until_unmapped()
             return seconds
 
     def span(self, *lines: object, name: str = "bench", ranks: int = 1) -> tuple[float, float]:
@@ -56,7 +57,15 @@ class Mount:
     def load(self, *lines: object, ranks: int = 1) -> float:
         time.sleep(PAUSE)
         start, end = self.span(*lines, ranks=ranks)
+        self.wait_until_unmapped()
         return end - start
+
+    def wait_until_unmapped(self) -> None:
+        """A worker unmaps a job's files after it, which is not to slow what is measured next."""
+        for pid in self.processes():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                while ".safetensors" in Path(f"/proc/{pid}/maps").read_text():
+                    time.sleep(0.01)
 
     def processes(self) -> list[int]:
         found = []
