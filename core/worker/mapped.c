@@ -10,6 +10,7 @@
 
 #define LARGE (64 * MIB) /* enough to be worth a second mapping, and a thread to unmap it */
 #define UNMAP_BYTES (16 * MIB)
+#define THREAD_BYTES GIB          /* smaller leftovers share a thread */
 #define MOST_LEFT_OVER (32 * GIB) /* whose page tables take 128 MiB */
 
 static char *map(int fd, uint64_t offset, uint64_t size)
@@ -70,12 +71,16 @@ static void unmap_view(char *view, uint64_t size, bool touched)
     munmap(view, size);
 }
 
-static void *unmap(void *argument)
+/* Of a file, and those that follow it. */
+static void *unmap(void *first)
 {
-    AUTO_FREE struct mapped_file *file = argument;
-    unmap_view(file->views[0], file->size, file->touched);
-    if (file->views[1] != file->views[0])
-        unmap_view(file->views[1], file->size, file->touched);
+    for (struct mapped_file *next = first; next;) {
+        AUTO_FREE struct mapped_file *file = next;
+        next = file->next;
+        unmap_view(file->views[0], file->size, file->touched);
+        if (file->views[1] != file->views[0])
+            unmap_view(file->views[1], file->size, file->touched);
+    }
     return NULL;
 }
 
@@ -90,7 +95,7 @@ void mapped_close(struct mapped_file *file, struct leftovers *leftovers)
 {
     if (!file->touched || file->size < LARGE)
         unmap(file);
-    else if ((leftovers->bytes += file->size) > MOST_LEFT_OVER)
+    else if (atomic_fetch_add(&leftovers->bytes, file->size) + file->size > MOST_LEFT_OVER)
         unmap_on_thread(file);
     else
         while (!atomic_compare_exchange_weak(&leftovers->first, &file->next, file))
@@ -99,10 +104,12 @@ void mapped_close(struct mapped_file *file, struct leftovers *leftovers)
 
 void leftovers_clear(struct leftovers *leftovers)
 {
-    for (struct mapped_file *next, *file = atomic_exchange(&leftovers->first, NULL); file;
-         file = next) {
-        next = file->next;
-        unmap_on_thread(file);
+    for (struct mapped_file *rest = atomic_exchange(&leftovers->first, NULL); rest;) {
+        struct mapped_file *first = rest, *last = rest;
+        for (uint64_t bytes = last->size; last->next && bytes < THREAD_BYTES; bytes += last->size)
+            last = last->next;
+        rest = TAKE(last->next);
+        unmap_on_thread(first);
     }
 }
 

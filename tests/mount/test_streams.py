@@ -144,6 +144,14 @@ def test_a_large_file_that_is_partly_cached(mount, either_folder):
     assert until(lambda: not mount.mappings_of(path))
 
 
+def test_no_file_of_several_stays_mapped(mount, either_folder):
+    for name in "abc":
+        (either_folder / name).write_bytes(name.encode() * 64 * ck.MIB)
+    job = mount.run("op=digest", *sorted(either_folder.iterdir())).done()
+    subprocess.run(["b3sum", "--check", "--quiet", job / "sums"], check=True)
+    assert until(lambda: not mount.mappings_of(either_folder))
+
+
 def test_a_large_file_that_shrinks_while_it_is_mapped(start, gpus, either_folder):
     path = either_folder / "large"
     path.write_bytes(bytes(400 * ck.MIB))

@@ -47,7 +47,7 @@ Test(mapped, a_file_whose_cache_is_hidden_is_read)
 Test(mapped, every_piece_gives_its_own_bytes)
 {
     AUTO_CLOSE int fd = file_on_disk(LARGE);
-    struct leftovers leftovers = {0};
+    struct leftovers leftovers = {NULL};
     struct mapped_file *file = mapped_open(fd, LARGE, MIB, true);
     for (uint64_t at = 0; at < LARGE; at += MIB / 4) {
         cr_assert_eq(pwrite(fd, &at, sizeof(at), (off_t)at), sizeof(at));
@@ -60,7 +60,7 @@ Test(mapped, every_piece_gives_its_own_bytes)
 Test(mapped, leftovers_are_bounded)
 {
     AUTO_CLOSE int fd = file_on_disk(10 * GIB);
-    struct leftovers leftovers = {0};
+    struct leftovers leftovers = {NULL};
     for (int i = 0; i < 6; i++) {
         struct mapped_file *file = mapped_open(fd, 10 * GIB, MIB, true);
         mapped_bytes(file, 0);
