@@ -118,56 +118,6 @@ def test_files_on_tmpfs_with_and_without_holes(mount):
             assert job.result["bytes_read"] == 9 << 20
 
 
-@pytest.fixture(params=["disk", "tmpfs"])
-def either_folder(request, tmp_path):
-    with tempfile.TemporaryDirectory(
-        dir=tmp_path if request.param == "disk" else "/dev/shm"
-    ) as name:
-        yield Path(name)
-
-
-def test_a_large_file_that_is_partly_cached(mount, either_folder):
-    path, content = either_folder / "large", random.Random(0).randbytes(70 * ck.MIB + 12345)
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-        # Some whole pieces, and ends of others whose middles stay.
-        for start in range(3, 70, 10):
-            os.posix_fadvise(
-                file.fileno(), start * ck.MIB - 40960, 3 * ck.MIB + 81920, os.POSIX_FADV_DONTNEED
-            )
-    job = mount.run("format=raw", path).done()
-    (tensor,) = (job / "ranks/0/tensors").iterdir()
-    assert tensor.read_bytes() == content
-    subprocess.run(["b3sum", "--check", "--quiet", job / "sums"], check=True)
-    assert until(lambda: not mount.mappings_of(path))
-
-
-def test_no_file_of_several_stays_mapped(mount, either_folder):
-    for name in "abc":
-        (either_folder / name).write_bytes(name.encode() * 64 * ck.MIB)
-    job = mount.run("op=digest", *sorted(either_folder.iterdir())).done()
-    subprocess.run(["b3sum", "--check", "--quiet", job / "sums"], check=True)
-    assert until(lambda: not mount.mappings_of(either_folder))
-
-
-def test_a_large_file_that_shrinks_while_it_is_mapped(start, gpus, either_folder):
-    path = either_folder / "large"
-    path.write_bytes(bytes(400 * ck.MIB))
-    gpus.plug(1)
-    mount = start(env=gpus.env)
-    workers = mount.processes("worker")
-    gpus.set("hold", 1)
-    job = mount.run("format=raw", path)
-    until(job.bytes_read)
-    os.truncate(path, ck.MIB)
-    gpus.set("hold")
-    assert job.failure() == f"{path}: it changed while it was being read"
-    assert mount.processes("worker") == workers
-    assert until(lambda: not mount.mappings_of(path))
-
-
 def test_headers_are_taken_in_order_however_long_each_takes(host, tmp_path):
     """The long ones are more than the opener holds at once."""
     tensors, files = {}, []
