@@ -56,6 +56,7 @@ def backend_mount(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def host_mount(tmp_path_factory):
     mount = Mount(tmp_path_factory.mktemp("mount"), "--host-adapters", "2")
+    mount.backend = "host"
     yield mount
     mount.stop()
 

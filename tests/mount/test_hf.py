@@ -57,12 +57,12 @@ def check(job, folder, dtype=torch.float32, **options):
     return model
 
 
-def torchrun(mount, job, processes, folder):
+def torchrun(mount, job, processes, folder, program=serve.__file__):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if mount.backend == "host" else {}
     return subprocess.run(
-        [*command, serve.__file__, job, folder],
+        [*command, program, job, folder],
         env={**ENV, **hidden, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
@@ -124,6 +124,30 @@ def test_a_generated_model_under_torchrun(real_mount, tmp_path, kind, tied, line
     folder = generated(tmp_path, kind, tie_word_embeddings=tied)
     shapes = check_tp(real_mount, folder, 2, tmp_path, *lines)
     assert shapes["model.layers.3.mlp.down_proj.weight"] == [64, 48]
+
+
+LAGGING_GLOO = """
+import os, pathlib, sys, shardfs, torch
+
+model = shardfs.hf.load_model(sys.argv[1])
+cpus = sorted(os.sched_getaffinity(0))
+for thread in pathlib.Path("/proc/self/task").iterdir():
+    os.sched_setaffinity(int(thread.name), {cpus[torch.distributed.get_rank() % len(cpus)]})
+    if (thread / "comm").read_text() == "pt_gloo_runloop\\n":
+        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+        print("lagging")
+sys.setswitchinterval(0.2)
+model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4)
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_ranks_exit_cleanly_though_gloo_lags(host, tmp_path):
+    (tmp_path / "lagging.py").write_text(LAGGING_GLOO)
+    job = host.run(generated(tmp_path), "tp=2").done()
+    ran = torchrun(host, job, 2, tmp_path, tmp_path / "lagging.py")
+    assert ran.returncode == 0 and "lagging" in ran.stdout, ran.stderr
 
 
 def test_a_split_that_transformers_does_not_share_is_refused(real_mount, tmp_path):

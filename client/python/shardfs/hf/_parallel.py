@@ -20,6 +20,7 @@ import transformers.modeling_utils
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from .._errors import ShardfsError
+from ._gloo import settle_at_exit
 from ._job import Job, Stages, merged
 
 # Unless split= says otherwise, a rank holds its share of each section of these, not one slice.
@@ -54,6 +55,9 @@ def build(from_tensors: Callable[..., Any], stages: Stages, job: Job, unsharded:
                 f"transformers stacks experts such as {name}, so it cannot use a tp job's ranks",
             )
         given[name] = _sliced(name, tensor, shapes[known[0]] if known else tensor.shape, job, index)
+
+    if device.type == "cpu":
+        settle_at_exit()
 
     # transformers takes the GPU from LOCAL_RANK, and would reserve room there for the weights.
     with (
