@@ -34,6 +34,12 @@ def text(path):
     return path.read_text().removesuffix("\n")
 
 
+def streaming(job):
+    until(job.bytes_read)
+    assert job.state == "running"
+    return job
+
+
 @contextlib.contextmanager
 def stalled(mount, model):
     """A job that has its plan and cannot go on, because the workers are stopped."""

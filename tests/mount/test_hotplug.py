@@ -10,7 +10,7 @@ from pathlib import Path
 import checkpoints as ck
 import pytest
 from conftest import require_gpu
-from harness import DRIVERS, text, until
+from harness import DRIVERS, streaming, text, until
 from processes import open_files
 
 PRELOAD = {"LD_PRELOAD": "libumockdev-preload.so.0"}
@@ -66,12 +66,6 @@ def rig(start, gpus, bus):
 @pytest.fixture
 def model(tmp_path):
     return ck.write(tmp_path / "m.safetensors", {"w": ck.tensor("U8", 3 * ck.MIB)})
-
-
-def streaming(job):
-    until(job.bytes_read)
-    assert job.state == "running"
-    return job
 
 
 def names(route):

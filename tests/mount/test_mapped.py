@@ -10,7 +10,7 @@ from pathlib import Path
 
 import checkpoints as ck
 import pytest
-from harness import is_mounted, run, until
+from harness import is_mounted, run, streaming, until
 
 
 @contextlib.contextmanager
@@ -56,8 +56,7 @@ def interrupted_load(start, gpus, path):
     mount = start(env=gpus.env)
     workers = mount.processes("worker")
     gpus.set("hold", 1)
-    job = mount.run("format=raw", path)
-    until(job.bytes_read)
+    job = streaming(mount.run("format=raw", path))
     yield mount, job
     gpus.set("hold")
     job.wait()
