@@ -63,6 +63,12 @@ bool stream_dismisses(struct stream *stream)
            atomic_compare_exchange_strong(&stream->claiming, &claiming, claiming - 1);
 }
 
+void stream_count_read(struct stream *stream, uint64_t bytes)
+{
+    stream->bytes_read += bytes;
+    stream->supply.board->bytes_read += bytes;
+}
+
 static void end_shift(struct shift *shift)
 {
     struct stream *stream = shift->stream;

@@ -48,5 +48,6 @@ void stream_release(struct stream *stream);
 
 /* For lanes: whether the caller is one too many, now that other streams want their share. */
 bool stream_dismisses(struct stream *stream);
+void stream_count_read(struct stream *stream, uint64_t bytes);
 /* A lane's whole shift, on the calling thread. */
 void lane_run(struct shift *shift);
