@@ -21,11 +21,20 @@ struct memory {
 };
 
 #define PART_BYTES (64 * MIB)
+enum { RELAY_PLACES = 4 };
 
 /* The host side of a queue. Its owner allocates it, page-aligned; the backend may pin it. */
 struct staging {
     uint8_t slots[SLOTS][SLOT_BYTES];
+    uint8_t places[RELAY_PLACES][PARCEL_BYTES]; /* that all slots share */
     struct batch batches[SLOTS];
+};
+
+/* How a slot's bytes reach the device. */
+enum delivery {
+    DELIVER_WHOLE,
+    DELIVER_WITH_SLACK, /* the same, while the CPUs have time to spare */
+    DELIVER_RELAYED,    /* in parcels, after the submit; not for the host */
 };
 
 /* Work in a queue runs in order. */
@@ -74,8 +83,8 @@ struct backend {
     void (*close_queue)(struct queue *queue);
     /* Stages the slot's first `bytes`, then runs its batch. With 0 bytes, the batch runs on what
      * the queue staged last. Slot and batch are the backend's until wait() returns, which it does
-     * at once if batch_is_done(). With `has_slack`, the CPUs have time to spare. */
-    int (*submit)(struct queue *queue, unsigned slot, size_t bytes, bool has_slack,
+     * at once if batch_is_done(). */
+    int (*submit)(struct queue *queue, unsigned slot, size_t bytes, enum delivery delivery,
                   struct error *error);
     int (*wait)(struct queue *queue, unsigned slot, struct error *error);
     /* Of the BLAKE3 of the memory's first `bytes`, `count` parts of PART_BYTES from the `first` on,

@@ -14,8 +14,13 @@ enum {
     BATCH_TILES = 64 + PIECE_BYTES / TILE_BYTES,
     BATCH_COPIES = 1024,
     KERNEL_THREADS = TILE_CHUNKS,
-    PULL_BLOCKS = 2, /* that stage a slot; the lanes together keep the bus full */
+    PULL_BLOCKS = 2,          /* that stage a slot; the lanes together keep the bus full */
+    PARCEL_BYTES = 128 << 10, /* a piece that is relayed comes in parts of this size */
 };
+
+/* A parcel's note is one of these, or where the parcel lies in its queue's staging. The host gives
+ * that place up until the device has written PARCEL_TAKEN. */
+enum { PARCEL_AWAITED = 1 << 30, PARCEL_TAKEN, PARCEL_WITHDRAWN };
 
 struct tile {
     uint64_t first_chunk;
@@ -34,7 +39,9 @@ struct copy {
 
 struct batch {
     uint32_t tile_count, copy_count;
-    uint32_t done; /* set by the device, after everything else that it writes */
+    uint32_t done;    /* set by the device, after everything else that it writes */
+    uint32_t starved; /* a parcel was withdrawn or long in coming, so the batch did nothing */
+    uint32_t parcels[PIECE_BYTES / PARCEL_BYTES]; /* their notes */
     struct tile tiles[BATCH_TILES];
     uint32_t digests[BATCH_TILES][8];
     struct copy copies[BATCH_COPIES];
@@ -43,5 +50,5 @@ struct batch {
 /* A queue's memory on a GPU, which its batches use in turn. Each leaves the counts at 0. */
 struct gpu_slot {
     uint8_t bytes[SLOT_BYTES];
-    uint32_t started, pulled, ended; /* blocks */
+    uint32_t started, pulled, starved, ended; /* blocks */
 };

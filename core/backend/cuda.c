@@ -265,7 +265,7 @@ static int cuda_open_queue(struct runtime *runtime, struct staging *staging, str
     return result;
 }
 
-static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, bool has_slack,
+static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, enum delivery delivery,
                        struct error *error)
 {
     struct cuda_runtime *cuda = as_cuda(base->runtime);
@@ -273,15 +273,16 @@ static int cuda_submit(struct queue *base, unsigned slot, size_t bytes, bool has
     struct batch *batch = &base->staging->batches[slot];
     cu_address described = queue->pinned + (cu_address)((char *)batch - (char *)base->staging);
     unsigned blocks = PULL_BLOCKS + batch->tile_count + batch->copy_count;
-    if (bytes && queue->may_use_copy_engine && has_slack) {
+    if (bytes && queue->may_use_copy_engine && delivery == DELIVER_WITH_SLACK) {
         CU(cuMemcpyHtoDAsync_v2, queue->staged, base->staging->slots[slot], bytes, queue->stream);
         bytes = 0; /* are left for the kernel to pull */
     }
     batch->done = 0;
-    cu_address from = queue->pinned + (cu_address)slot * SLOT_BYTES;
+    bool relayed = delivery == DELIVER_RELAYED;
+    cu_address from = queue->pinned + (relayed ? 0 : (cu_address)slot * SLOT_BYTES);
     unsigned words = (unsigned)divide_up(bytes, 16);
     CU(cuLaunchKernel, cuda->run_batch, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, queue->stream,
-       (void *[]){&queue->staged, &described, &batch->tile_count, &from, &words}, NULL);
+       (void *[]){&queue->staged, &described, &batch->tile_count, &from, &words, &relayed}, NULL);
     return 0;
 }
 

@@ -134,14 +134,15 @@ static void make_pages(const struct batch *batch)
     }
 }
 
-static int host_submit(struct queue *queue, unsigned slot, size_t bytes, bool has_slack,
+static int host_submit(struct queue *queue, unsigned slot, size_t bytes, enum delivery delivery,
                        struct error *error)
 {
-    (void)has_slack;
+    (void)delivery;
     (void)bytes;
     (void)error;
     make_pages(&queue->staging->batches[slot]);
     host_run_batch(queue->staging->slots[slot], &queue->staging->batches[slot]);
+    queue->staging->batches[slot].done = 1;
     return 0;
 }
 

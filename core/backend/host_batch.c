@@ -74,5 +74,4 @@ void host_run_batch(const uint8_t *staged, struct batch *batch)
     }
     for (uint32_t i = 0; i < batch->copy_count; i++)
         run_copy(staged, &batch->copies[i]);
-    batch->done = 1;
 }

@@ -178,40 +178,87 @@ template <typename Item> static __device__ Item fetch(const Item *remote)
     return item;
 }
 
-/* Stages a share of a slot. There are no words if the copy engine has staged it. */
-static __device__ void pull(gpu_slot *staged, const uint4 *slot, uint32_t words, uint32_t share)
+/* The calling thread is the `thread`th of `threads` that share the words. */
+static __device__ void pull_words(uint4 *to, const uint4 *from, uint32_t words, uint32_t thread,
+                                  uint32_t threads)
 {
-    const uint32_t step = PULL_BLOCKS * KERNEL_THREADS;
-    for (uint32_t first = share * KERNEL_THREADS + threadIdx.x; first < words; first += 4 * step) {
+    for (uint32_t first = thread; first < words; first += 4 * threads) {
         uint4 values[4];
 #pragma unroll
         for (uint32_t k = 0; k < 4; k++)
-            values[k] = __ldcv(slot + min(first + k * step, words - 1));
+            values[k] = __ldcv(from + min(first + k * threads, words - 1));
 #pragma unroll
         for (uint32_t k = 0; k < 4; k++)
-            if (first + k * step < words)
-                ((uint4 *)staged->bytes)[first + k * step] = values[k];
+            if (first + k * threads < words)
+                to[first + k * threads] = values[k];
     }
     __syncthreads();
+}
+
+/* Gives up after some tens of milliseconds, so that a host that hangs does not hold the GPU. Polls
+ * are counted, since a clock would go on while the GPU serves another process. */
+static __device__ uint32_t await_parcel(const volatile uint32_t *note)
+{
+    __shared__ uint32_t place;
     if (threadIdx.x == 0) {
+        for (uint32_t polls = 0; (place = *note) == PARCEL_AWAITED && polls < 10000; polls++)
+            __nanosleep(1000);
+        __threadfence_system();
+    }
+    __syncthreads();
+    return place;
+}
+
+/* The pulling blocks take the parcels in turn. False if one does not come. */
+static __device__ bool pull_parcels(uint4 *to, const uint4 *staging, volatile uint32_t *notes,
+                                    uint32_t words, uint32_t share)
+{
+    const uint32_t each = PARCEL_BYTES / sizeof(uint4);
+    for (uint32_t i = share; i * each < words; i += PULL_BLOCKS) {
+        uint32_t place = await_parcel(&notes[i]);
+        if (place >= PARCEL_AWAITED)
+            return false;
+        pull_words(to + i * each, staging + place / sizeof(uint4), min(words - i * each, each),
+                   threadIdx.x, KERNEL_THREADS);
+        if (threadIdx.x == 0)
+            notes[i] = PARCEL_TAKEN;
+    }
+    return true;
+}
+
+/* Stages a share of a slot. There are no words if the copy engine has staged it. */
+static __device__ void pull(gpu_slot *staged, batch *work, const uint4 *from, uint32_t words,
+                            bool relayed, uint32_t share)
+{
+    uint4 *to = (uint4 *)staged->bytes;
+    bool starved = relayed && !pull_parcels(to, from, work->parcels, words, share);
+    if (!relayed)
+        pull_words(to, from, words, share * KERNEL_THREADS + threadIdx.x,
+                   PULL_BLOCKS * KERNEL_THREADS);
+    if (threadIdx.x == 0) {
+        if (starved)
+            atomicAdd(&staged->starved, 1);
         __threadfence();
         atomicAdd(&staged->pulled, 1);
     }
 }
 
-static __device__ void wait_until_pulled(const gpu_slot *staged)
+/* False if the bytes did not all come. */
+static __device__ bool wait_until_pulled(const volatile gpu_slot *staged)
 {
     if (threadIdx.x == 0) {
-        while (*(const volatile uint32_t *)&staged->pulled < PULL_BLOCKS)
+        while (staged->pulled < PULL_BLOCKS)
             __nanosleep(500);
         __threadfence();
     }
-    __syncthreads();
+    return !__syncthreads_or(threadIdx.x == 0 && staged->starved);
 }
 
-/* Blocks take their parts in the order that they start, so those that one waits for are running. */
+/* Blocks take their parts in the order that they start, so those that one waits for are running.
+ * `from` is the slot, or the whole staging if the bytes are `relayed`. */
 extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
-    run_batch(gpu_slot *staged, batch *work, uint32_t tile_count, const uint4 *slot, uint32_t words)
+    run_batch(gpu_slot *staged, batch *work, uint32_t tile_count, const uint4 *from, uint32_t words,
+              bool relayed)
 {
     __shared__ uint32_t part;
     if (threadIdx.x == 0)
@@ -219,22 +266,23 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
     __syncthreads();
     const uint32_t number = part - PULL_BLOCKS;
     if (part < PULL_BLOCKS) {
-        pull(staged, slot, words, part);
+        pull(staged, work, from, words, relayed, part);
     } else if (number < tile_count) {
         tile job = fetch(&work->tiles[number]);
-        wait_until_pulled(staged);
-        hash_tile(staged->bytes + job.source, job.size, job.first_chunk, job.root,
-                  work->digests[number]);
+        if (wait_until_pulled(staged))
+            hash_tile(staged->bytes + job.source, job.size, job.first_chunk, job.root,
+                      work->digests[number]);
     } else {
         copy job = fetch(&work->copies[number - tile_count]);
-        wait_until_pulled(staged);
-        run_copy(staged->bytes + job.source, job);
+        if (wait_until_pulled(staged))
+            run_copy(staged->bytes + job.source, job);
     }
     /* The last block to end tells the host. */
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence_system();
         if (atomicInc(&staged->ended, gridDim.x - 1) == gridDim.x - 1) {
+            work->starved = atomicExch(&staged->starved, 0);
             staged->pulled = 0;
             __threadfence_system();
             *(volatile uint32_t *)&work->done = 1;

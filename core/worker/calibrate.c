@@ -30,7 +30,7 @@ int calibrate(struct queue *queue, struct timing *timing, struct error *error)
     for (size_t trial = 0; trial < TRIALS; trial++) {
         uint64_t start = now_ns();
         for (unsigned slot = 0; slot < slots; slot++)
-            TRY(backend->submit(queue, slot, PIECE_BYTES, false, error));
+            TRY(backend->submit(queue, slot, PIECE_BYTES, DELIVER_WHOLE, error));
         for (unsigned slot = 0; slot < slots; slot++)
             TRY(backend->wait(queue, slot, error));
         timing->trials_ns[trial] = MAX(1, now_ns() - start);

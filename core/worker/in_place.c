@@ -81,32 +81,42 @@ static inline void prefetch_to_write(const char *address)
 }
 
 /* Faster than memcpy here: the processor's own prefetcher stops at the end of each small page, and
- * the slot's lines have to be won back from the device. */
-VECTORISED static void copy_ahead(char *to, const char *from, size_t size)
+ * the lines of `to` have to be won back from the device. A prefetch from a page that is not mapped
+ * yet would be dropped, so each page is touched first, within the `readable` bytes. */
+VECTORISED static void copy_ahead(char *to, const char *from, size_t size, size_t readable)
 {
     enum { LINE = 64 };
     size_t whole = size - size % LINE;
     for (size_t at = 0; at < whole; at += LINE) {
-        __builtin_prefetch(from + at + 4 * KIB, 0, 2);
+        if (at % (4 * KIB) == 0 && at + 16 * KIB < readable)
+            (void)*(const volatile char *)(from + at + 16 * KIB);
+        __builtin_prefetch(from + at + 8 * KIB, 0, 2);
         prefetch_to_write(to + at + KIB);
         memcpy(to + at, from + at, LINE);
     }
     memcpy(to + whole, from + whole, size - whole);
 }
 
-static void copy_window(const struct extent *extent, void *slot)
+struct part {
+    uint32_t at, size;
+    void *to;
+};
+
+static void copy_part(const struct extent *extent, void *wanted)
 {
+    const struct part *part = wanted;
     const struct window *window = &extent->window;
-    copy_ahead(slot, mapped_bytes(extent->open->mapped, window->offset), window->length);
+    copy_ahead(part->to, mapped_bytes(extent->open->mapped, window->offset) + part->at, part->size,
+               window->length - part->at);
 }
 
-bool copy_in_place(struct extent *extent, void *slot)
+bool can_copy_in_place(const struct extent *extent)
 {
-    const struct window *window = &extent->window;
     const struct open_shard *open = extent->open;
-    if (!open->mapped || !open->mapped->beats_reading || open->direct_refused)
-        return false;
-    extent->read =
-        (struct read){open->file.fd, slot, window->length, window->length, window->offset};
-    return guarded(copy_window, extent, slot);
+    return open->mapped && open->mapped->beats_reading && !open->direct_refused;
+}
+
+bool copy_in_place(const struct extent *extent, uint32_t at, uint32_t size, void *to)
+{
+    return guarded(copy_part, extent, &(struct part){at, size, to});
 }

@@ -9,5 +9,7 @@ bool can_hash_in_place(const struct extent *extent);
 /* Hashes the extent and retires it. */
 void hash_in_place(const struct extent *extent);
 
-/* Copies a cached piece to the start of a slot, in place of its read. False if it is to be read. */
-bool copy_in_place(struct extent *extent, void *slot);
+/* Whether the extent, if it is cached, is better copied from the mapping than read. */
+bool can_copy_in_place(const struct extent *extent);
+/* Copies `size` of the extent's bytes, from `at` on. False if they are to be read after all. */
+bool copy_in_place(const struct extent *extent, uint32_t at, uint32_t size, void *to);

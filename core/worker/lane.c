@@ -91,8 +91,13 @@ static void circulate(struct work *work)
             slot_submit(work, order[submitted++]);
         } else if (more && claimed < SLOTS) {
             more = claim_more(work, &order[claimed]->claim);
-            if (more && !take_shortcut(work, &order[claimed]->claim, saturated))
-                slot_start_reads(work, order[claimed++]);
+            if (!more || take_shortcut(work, &order[claimed]->claim, saturated))
+                continue;
+            if (submitted == claimed && slot_relay(work, order[claimed]))
+                submitted++;
+            else
+                slot_start_reads(work, order[claimed]);
+            claimed++;
         } else {
             reader_collect(&work->lane->reader, true);
         }

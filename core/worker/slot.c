@@ -16,13 +16,24 @@ static struct batch *slot_batch(const struct work *work, const struct slot *slot
     return &work->lane->queue->staging->batches[slot->number];
 }
 
+/* For a piece that the ring does not read: the slot has `got` so many of its bytes. */
+static void set_read(const struct work *work, struct slot *slot, uint32_t got)
+{
+    struct extent *piece = &slot->claim.extents[0];
+    piece->read = (struct read){piece->open->file.fd, slot_data(work, slot), piece->window.length,
+                                got, piece->window.offset};
+}
+
 void slot_start_reads(struct work *work, struct slot *slot)
 {
     for (size_t i = 0; i < slot->claim.count; i++) {
         struct extent *extent = &slot->claim.extents[i];
         bool cold = extent_is_cold(extent);
-        if (!cold && copy_in_place(extent, slot_data(work, slot)))
+        if (!cold && can_copy_in_place(extent) &&
+            copy_in_place(extent, 0, extent->window.length, slot_data(work, slot))) {
+            set_read(work, slot, extent->window.length);
             continue;
+        }
         /* A file that claims to be empty must prove it: those in /proc are not. */
         uint32_t size = MAX(extent->window.length, 1);
         extent->read = (struct read){
@@ -66,8 +77,11 @@ static int finish_read(const struct work *work, const struct extent *extent)
 static int submit_batch(struct work *work, struct slot *slot)
 {
     work->fault.phase = PHASE_SUBMIT;
-    TRY(work->backend->submit(work->lane->queue, slot->number, slot->staged_bytes,
-                              lanes_have_slack(), &work->fault.error));
+    enum delivery delivery = slot->relayed        ? DELIVER_RELAYED
+                             : lanes_have_slack() ? DELIVER_WITH_SLACK
+                                                  : DELIVER_WHOLE;
+    TRY(work->backend->submit(work->lane->queue, slot->number, slot->staged_bytes, delivery,
+                              &work->fault.error));
     slot->submitted = true;
     slot->staged_bytes = 0;
     return 0;
@@ -95,6 +109,8 @@ static int add_copy(void *context, uint32_t rank, struct copy copy)
     if (!work->stream->targets[rank])
         return 0;
     if (batch->copy_count == BATCH_COPIES) {
+        if (work->filling->relayed)
+            return -E2BIG; /* it cannot wait for a batch that has no bytes yet */
         TRY(submit_batch(work, work->filling));
         TRY(wait_for_batch(work, work->filling));
     }
@@ -155,9 +171,16 @@ static size_t stage_seams(struct work *work, struct slot *slot, struct window wh
 
 static int describe_and_submit(struct work *work, struct slot *slot)
 {
+    struct batch *batch = slot_batch(work, slot);
+    const struct extent *extents = slot->claim.extents;
+    batch->tile_count = batch->copy_count = 0;
+    slot->digests_saved = false;
+    for (size_t i = 0; i < slot->claim.count; i++) {
+        add_tiles(batch, &extents[i]);
+        slot->staged_bytes = extents[i].window.staged + extents[i].window.length;
+    }
     struct window seams[2];
     size_t seam_count = stage_seams(work, slot, seams);
-    const struct extent *extents = slot->claim.extents;
     work->filling = slot;
     for (size_t i = 0; i < slot->claim.count; i++)
         TRY(add_copies(work, extents[i].open->shard, extents[i].window));
@@ -166,42 +189,78 @@ static int describe_and_submit(struct work *work, struct slot *slot)
     return submit_batch(work, slot);
 }
 
-/* Finishes the slot's reads, and describes its tiles. */
-static void prepare(struct work *work, struct slot *slot)
+static void finish_reads(struct work *work, struct slot *slot)
 {
-    struct stream *stream = work->stream;
-    struct batch *batch = slot_batch(work, slot);
-    batch->tile_count = batch->copy_count = 0;
-    slot->digests_saved = false;
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < slot->claim.count && !stream->stopped; i++) {
+    for (size_t i = 0; i < slot->claim.count && !work->stream->stopped; i++) {
         const struct extent *extent = &slot->claim.extents[i];
         int result = finish_read(work, extent);
         if (result < 0)
             atomic_compare_exchange_strong(&extent->open->errnum, &(int){0}, -result);
         if (extent->open->sha256)
             sha256_add(extent->open->sha256, extent->read.into, extent->window.length);
-        add_tiles(batch, extent);
-        slot->staged_bytes = extent->window.staged + extent->window.length;
-        bytes += extent->window.length;
     }
-    stream_count_read(stream, bytes);
+}
+
+static void count_read(struct work *work, const struct slot *slot)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < slot->claim.count; i++)
+        bytes += slot->claim.extents[i].window.length;
+    if (!work->stream->stopped)
+        stream_count_read(work->stream, bytes);
+}
+
+static void submit_unless_stopped(struct work *work, struct slot *slot)
+{
+    struct stream *stream = work->stream;
+    pthread_rwlock_rdlock(&stream->submitting);
+    int result = stream->stopped ? 0 : describe_and_submit(work, slot);
+    pthread_rwlock_unlock(&stream->submitting);
+    if (result < 0 && !(slot->relayed && result == -E2BIG))
+        stream_stop(stream, &work->fault);
 }
 
 void slot_submit(struct work *work, struct slot *slot)
 {
-    struct stream *stream = work->stream;
-    prepare(work, slot);
-    pthread_rwlock_rdlock(&stream->submitting);
-    int result = stream->stopped ? 0 : describe_and_submit(work, slot);
-    pthread_rwlock_unlock(&stream->submitting);
-    if (result < 0)
-        stream_stop(stream, &work->fault);
+    finish_reads(work, slot);
+    count_read(work, slot);
+    submit_unless_stopped(work, slot);
+}
+
+bool slot_relay(struct work *work, struct slot *slot)
+{
+    if (work->backend->is_host || lanes_have_slack() || !relay_suits(&work->relay, &slot->claim))
+        return false;
+    slot->relayed = true;
+    relay_prepare(slot_batch(work, slot));
+    submit_unless_stopped(work, slot);
+    slot->relayed = slot->submitted;
+    if (!slot->relayed)
+        return false;
+    relay_piece(&work->relay, work->lane->queue->staging, slot->number, &slot->claim.extents[0]);
+    count_read(work, slot);
+    return true;
+}
+
+/* A piece whose batch starved is read plainly, which also shows what is wrong with its file. */
+static int wait_for_slot(struct work *work, struct slot *slot)
+{
+    bool relayed = slot->relayed;
+    slot->relayed = false;
+    if (slot->submitted)
+        TRY(wait_for_batch(work, slot));
+    if (!relayed || !slot_batch(work, slot)->starved)
+        return 0;
+    relay_close(&work->relay);
+    set_read(work, slot, 0);
+    finish_reads(work, slot);
+    submit_unless_stopped(work, slot);
+    return slot->submitted ? wait_for_batch(work, slot) : 0;
 }
 
 void slot_retire(struct work *work, struct slot *slot)
 {
-    if (slot->submitted && wait_for_batch(work, slot) < 0)
+    if (wait_for_slot(work, slot) < 0)
         stream_stop(work->stream, &work->fault);
     struct digest *tiles = slot->digests;
     for (size_t i = 0; i < slot->claim.count; i++) {

@@ -2,11 +2,12 @@
  * A failure stops the stream, or is the outcome of its shard. */
 #pragma once
 
+#include "core/worker/relay.h"
 #include "core/worker/stream.h"
 
 struct slot {
     unsigned number, reads_pending;
-    bool submitted;
+    bool submitted, relayed;
     struct claim claim;
     size_t staged_bytes; /* to stage with the next submit */
     struct digest digests[BATCH_TILES];
@@ -21,10 +22,14 @@ struct work {
     const struct backend *backend;
     struct open_shard *owned;
     struct fault fault;
+    struct relay relay;
     uint64_t waited; /* for the device, since the last slot was retired */
     struct slot slots[SLOTS], *filling;
 };
 
+/* Submits the slot and then gives it its bytes, in place of the next two calls. False if its claim
+ * is not fit for that, or the CPUs have no need of it. */
+bool slot_relay(struct work *work, struct slot *slot);
 void slot_start_reads(struct work *work, struct slot *slot);
 /* Once it has no reads pending. */
 void slot_submit(struct work *work, struct slot *slot);

@@ -4,9 +4,9 @@
 
 #include "core/backend/backend.h"
 #include "core/backend/cuda_abi.h"
-#include "core/backend/host_batch.h"
 #include "core/hash/blake3.h"
 #include "tests/drivers/scenario.h"
+#include "tests/drivers/streams.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #define DECLARE(name, ...) cu_result name(__VA_ARGS__);
@@ -17,16 +17,9 @@ enum { INVALID_VALUE = 1, LAUNCH_FAILED = 719 };
 static struct fake_gpu gpus[MAX_FAKE_GPUS];
 static int count, current;
 
-static bool fails(const char *function, int device)
-{
-    AUTO_FREE char *one = format("%s %d", function, gpus[device].number),
-                   *any = format("%s *", function);
-    return scenario_lists("fail", one) || scenario_lists("fail", any);
-}
-
 #define MAY_FAIL(device)                                                                           \
     do {                                                                                           \
-        if (fails(__func__, device))                                                               \
+        if (scenario_fails(__func__, gpus[device].number))                                         \
             return LAUNCH_FAILED;                                                                  \
     } while (0)
 #define SUCCEEDS(name, ...)                                                                        \
@@ -101,7 +94,7 @@ cu_result cuDevicePrimaryCtxRetain(cu_context *context, cu_device device)
 cu_result cuMemCreate(cu_handle *handle, size_t size, const struct cu_allocation *kind,
                       unsigned long long flags)
 {
-    if (fails("full", current))
+    if (scenario_fails("full", gpus[current].number))
         return CU_OUT_OF_MEMORY;
     MAY_FAIL(current);
     if (size % (2 * MIB) || kind->handle_types != CU_HANDLE_FD)
@@ -127,6 +120,7 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
                          cu_stream stream, void **arguments, void **extra)
 {
     MAY_FAIL(current);
+    drain(stream);
     /* Fused kernels are compiled, if NVRTC is there, but nothing here can run them. */
     if (equal((const char *)function, "fused"))
         return 0;
@@ -139,13 +133,7 @@ cu_result cuLaunchKernel(cu_function function, unsigned blocks, unsigned y, unsi
         return host_backend.copy_rows(NULL, *values[0], *values[1], *values[2], *values[3],
                                       *values[4], NULL);
     }
-    struct batch *batch = *(struct batch **)arguments[1];
-    struct gpu_slot *staged = *(struct gpu_slot **)arguments[0];
-    memcpy(staged->bytes, *(void **)arguments[3], *(unsigned *)arguments[4] * (size_t)16);
-    host_run_batch(staged->bytes, batch);
-    batch->digests[0][0] ^= fails("arithmetic", current);
-    AUTO_FREE char *number = format("%d", gpus[current].number);
-    batch->done = !scenario_lists("hold", number) && !fails("cuStreamSynchronize", current);
+    launch_batch(stream, arguments, gpus[current].number);
     return 0;
 }
 
@@ -153,8 +141,8 @@ cu_result cuStreamSynchronize(cu_stream stream)
 {
     if (!stream)
         return 0;
-    AUTO_FREE char *number = format("%d", gpus[current].number);
-    while (scenario_lists("hold", number))
+    drain(stream);
+    while (is_held(gpus[current].number))
         usleep(2000);
     MAY_FAIL(current);
     return 0;
@@ -185,7 +173,7 @@ GIVES(cuDeviceTotalMem_v2, *out = gpus[device].memory, size_t *out, cu_device de
 GIVES(cuDeviceGetPCIBusId, snprintf(out, (size_t)size, "0000:%02X:00.0", 0xa0 + gpus[device].number * !gpus[device].mig), char *out, int size, cu_device device)
 GIVES(cuDriverGetVersion, *out = 13000, int *out)
 GIVES(cuModuleGetFunction, *out = (cu_function)name, cu_function *out, cu_module module, const char *name)
-GIVES(cuStreamCreate, *out = (cu_stream)gpus, cu_stream *out, unsigned flags)
+GIVES(cuStreamCreate, *out = new_stream(), cu_stream *out, unsigned flags)
 GIVES(cuMemGetInfo_v2, *available = *total = MIB, size_t *available, size_t *total)
 GIVES(cuMemAlloc_v2, *out = reserve(size, PROT_READ | PROT_WRITE), cu_address *out, size_t size)
 GIVES(cuMemHostGetDevicePointer_v2, *out = (uintptr_t)host, cu_address *out, void *host, unsigned flags)
@@ -197,13 +185,13 @@ GIVES(cuMemSetAccess, mprotect(at(address), size, access->flags), cu_address add
 GIVES(cuMemAddressFree, munmap(at(address), size), cu_address address, size_t size)
 GIVES(cuMemRelease, close((int)handle), cu_handle handle)
 GIVES(cuMemsetD8Async, memset(at(address), value, size), cu_address address, unsigned char value, size_t size, cu_stream stream)
-GIVES(cuMemcpyHtoDAsync_v2, memcpy(at(to), from, size), cu_address to, const void *from, size_t size, cu_stream stream)
+GIVES(cuMemcpyHtoDAsync_v2, drain(stream); memcpy(at(to), from, size), cu_address to, const void *from, size_t size, cu_stream stream)
 GIVES(cuMemcpyDtoH_v2, memcpy(to, at(from), size), void *to, cu_address from, size_t size)
+GIVES(cuCtxSynchronize, drain_all(), void)
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2, cu_device device)
 SUCCEEDS(cuCtxPushCurrent_v2, cu_context context)
 SUCCEEDS(cuCtxPopCurrent_v2, cu_context *context)
 SUCCEEDS(cuCtxSetCurrent, cu_context context)
-SUCCEEDS(cuCtxSynchronize, void)
 SUCCEEDS(cuModuleLoadData, cu_module *module, const void *image)
 SUCCEEDS(cuModuleUnload, cu_module module)
 SUCCEEDS(cuStreamDestroy_v2, cu_stream stream)

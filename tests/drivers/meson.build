@@ -1,4 +1,4 @@
-foreach name, source : {'cuda': 'cuda.c', 'nvidia-ml': 'nvml.c'}
+foreach name, source : {'cuda': ['cuda.c', 'streams.c'], 'nvidia-ml': 'nvml.c'}
   shared_library(name, source, 'scenario.c', soversion: '1', dependencies: core)
 endforeach
 

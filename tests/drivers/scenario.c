@@ -49,3 +49,9 @@ size_t scenario_gpus(struct fake_gpu gpus[MAX_FAKE_GPUS])
     }
     return count;
 }
+
+bool scenario_fails(const char *function, int number)
+{
+    AUTO_FREE char *one = format("%s %d", function, number), *any = format("%s *", function);
+    return scenario_lists("fail", one) || scenario_lists("fail", any);
+}

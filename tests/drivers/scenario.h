@@ -22,6 +22,7 @@ struct fake_gpu {
 char *scenario_path(const char *name);
 char *scenario_read(const char *name);
 bool scenario_lists(const char *name, const char *line);
+bool scenario_fails(const char *function, int number);
 size_t scenario_gpus(struct fake_gpu gpus[MAX_FAKE_GPUS]);
 
 static inline struct short_text fake_uuid(const struct fake_gpu *gpu)
