@@ -178,39 +178,47 @@ template <typename Item> static __device__ Item fetch(const Item *remote)
     return item;
 }
 
-/* The calling thread is the `thread`th of `threads` that share the words. */
+/* The calling thread is the `thread`th of `threads` that share the words, each with so many `loads`
+ * on the bus at a time. */
+template <uint32_t loads>
 static __device__ void pull_words(uint4 *to, const uint4 *from, uint32_t words, uint32_t thread,
                                   uint32_t threads)
 {
-    for (uint32_t first = thread; first < words; first += 4 * threads) {
-        uint4 values[4];
+    for (uint32_t first = thread; first < words; first += loads * threads) {
+        uint4 values[loads];
 #pragma unroll
-        for (uint32_t k = 0; k < 4; k++)
+        for (uint32_t k = 0; k < loads; k++)
             values[k] = __ldcv(from + min(first + k * threads, words - 1));
 #pragma unroll
-        for (uint32_t k = 0; k < 4; k++)
+        for (uint32_t k = 0; k < loads; k++)
             if (first + k * threads < words)
                 to[first + k * threads] = values[k];
     }
     __syncthreads();
 }
 
+static __device__ uint32_t acquire_from_host(const uint32_t *word)
+{
+    uint32_t value;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
 /* Gives up after some tens of milliseconds, so that a host that hangs does not hold the GPU. Polls
  * are counted, since a clock would go on while the GPU serves another process. */
-static __device__ uint32_t await_parcel(const volatile uint32_t *note)
+static __device__ uint32_t await_parcel(const uint32_t *note)
 {
     __shared__ uint32_t place;
-    if (threadIdx.x == 0) {
-        for (uint32_t polls = 0; (place = *note) == PARCEL_AWAITED && polls < 10000; polls++)
+    if (threadIdx.x == 0)
+        for (uint32_t polls = 0;
+             (place = acquire_from_host(note)) == PARCEL_AWAITED && polls < 10000; polls++)
             __nanosleep(1000);
-        __threadfence_system();
-    }
     __syncthreads();
     return place;
 }
 
 /* The pulling blocks take the parcels in turn. False if one does not come. */
-static __device__ bool pull_parcels(uint4 *to, const uint4 *staging, volatile uint32_t *notes,
+static __device__ bool pull_parcels(uint4 *to, const uint4 *staging, uint32_t *notes,
                                     uint32_t words, uint32_t share)
 {
     const uint32_t each = PARCEL_BYTES / sizeof(uint4);
@@ -218,10 +226,10 @@ static __device__ bool pull_parcels(uint4 *to, const uint4 *staging, volatile ui
         uint32_t place = await_parcel(&notes[i]);
         if (place >= PARCEL_AWAITED)
             return false;
-        pull_words(to + i * each, staging + place / sizeof(uint4), min(words - i * each, each),
-                   threadIdx.x, KERNEL_THREADS);
+        pull_words<8>(to + i * each, staging + place / sizeof(uint4), min(words - i * each, each),
+                      threadIdx.x, KERNEL_THREADS);
         if (threadIdx.x == 0)
-            notes[i] = PARCEL_TAKEN;
+            *(volatile uint32_t *)&notes[i] = PARCEL_TAKEN;
     }
     return true;
 }
@@ -233,8 +241,8 @@ static __device__ void pull(gpu_slot *staged, batch *work, const uint4 *from, ui
     uint4 *to = (uint4 *)staged->bytes;
     bool starved = relayed && !pull_parcels(to, from, work->parcels, words, share);
     if (!relayed)
-        pull_words(to, from, words, share * KERNEL_THREADS + threadIdx.x,
-                   PULL_BLOCKS * KERNEL_THREADS);
+        pull_words<4>(to, from, words, share * KERNEL_THREADS + threadIdx.x,
+                      PULL_BLOCKS * KERNEL_THREADS);
     if (threadIdx.x == 0) {
         if (starved)
             atomicAdd(&staged->starved, 1);
