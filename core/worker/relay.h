@@ -1,7 +1,6 @@
-/* Hands a cached piece to a kernel that has already been launched, a parcel at a time. The few
- * places that parcels pass through stay in the CPU's own cache. Whole slots do not, and where other
- * programs fill the shared cache, they cross the memory bus three more times.
- * One thread at a time. */
+/* Hands a cached piece to a kernel that has already been launched, a parcel at a time. Parcels go
+ * through so few places that those stay in the CPU's cache, even where other programs fill it and
+ * whole slots would be pushed out to memory. One thread at a time. */
 #pragma once
 
 #include "core/backend/backend.h"
