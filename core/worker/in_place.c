@@ -18,8 +18,16 @@ static void on_bus_error(int number)
 
 static void install_handler(void)
 {
-    sigaction(SIGBUS, &(struct sigaction){.sa_handler = on_bus_error, .sa_flags = SA_NODEFER},
-              NULL);
+    sigaction(SIGBUS, &(struct sigaction){.sa_handler = on_bus_error}, NULL);
+}
+
+/* The jump out of the handler leaves it blocked, and the thread's next fault would be fatal. */
+static void unblock_bus_error(void)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGBUS);
+    pthread_sigmask(SIG_UNBLOCK, &set, NULL);
 }
 
 bool can_hash_in_place(const struct extent *extent)
@@ -37,6 +45,7 @@ static bool guarded(void (*use)(const struct extent *, void *), const struct ext
     sigjmp_buf here;
     if (sigsetjmp(here, 0)) {
         escape = NULL;
+        unblock_bus_error();
         return false;
     }
     escape = &here;

@@ -82,10 +82,10 @@ def test_launches_that_block_starve_and_lose_nothing(one_cpu, memory):
 
 @pytest.mark.parametrize("one_cpu", ["gpu"], indirect=True)
 def test_a_worker_that_is_paused_in_the_middle_of_a_piece(one_cpu, memory):
-    path, content = memory / "large", random.Random(0).randbytes(ck.MIB + 1) * 1000
-    path.write_bytes(content)
     mount = one_cpu()
     (worker,) = mount.processes("worker")
+    path, content = memory / "large", random.Random(0).randbytes(ck.MIB + 1) * 1000
+    path.write_bytes(content)
 
     def load_with_a_pause():
         job = mount.run("format=raw", path)

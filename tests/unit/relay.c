@@ -74,6 +74,7 @@ Test(relay, the_parcels_that_a_file_has_lost_are_withdrawn)
     for (size_t i = 2; i < PARCELS; i++)
         cr_assert_eq(notes[i], PARCEL_WITHDRAWN);
     cr_assert_not(suits(0));
+    cr_assert_eq(send_piece(1)[0], PARCEL_WITHDRAWN, "a second fault is caught too");
 }
 
 Test(relay, a_piece_with_part_of_the_header_is_not_relayed)
