@@ -7,7 +7,7 @@ import subprocess
 import checkpoints as ck
 import pytest
 from conftest import has_gpu, require_gpu
-from harness import FakeGpus, text
+from harness import FakeGpus, text, until
 
 
 def rows(mount, api):
@@ -18,18 +18,19 @@ def test_the_gpu_agrees_with_nvidia_smi(start):
     require_gpu()
     mount = start()
     gpu = mount.adapter("cuda0")
-    fields = "name,pci.bus_id,driver_version,compute_cap,memory.total,memory.reserved,memory.used,"
-    fields += "temperature.gpu,power.draw,pcie.link.gen.current,pcie.link.width.current"
-    query = [
-        "nvidia-smi",
-        "-i",
-        text(gpu / "uuid"),
-        f"--query-gpu={fields}",
-        "--format=csv,noheader,nounits",
-    ]
-    name, bus, driver, capability, total, reserved, used, heat, power, generation, width = (
-        subprocess.check_output(query, text=True).strip().split(", ")
-    )
+
+    def ask(fields):
+        query = f"--query-gpu={fields}", "--format=csv,noheader,nounits"
+        command = "nvidia-smi", "-i", text(gpu / "uuid"), *query
+        return subprocess.check_output(command, text=True).strip().split(", ")
+
+    def agrees(attribute, field, within, unit=1):
+        (theirs,) = ask(field)
+        return abs(float(text(gpu / attribute)) / unit - float(theirs)) <= within
+
+    name, bus, driver, capability = ask("name,pci.bus_id,driver_version,compute_cap")
+    total, reserved = ask("memory.total,memory.reserved")
+    generation, width = ask("pcie.link.gen.current,pcie.link.width.current")
     assert (gpu.state, text(gpu / "name"), text(gpu / "driver")) == (
         "ready",
         name,
@@ -37,9 +38,10 @@ def test_the_gpu_agrees_with_nvidia_smi(start):
     )
     assert (text(gpu / "pci"), text(gpu / "compute_capability")) == (bus[-12:].lower(), capability)
     assert int(text(gpu / "capacity")) / ck.MIB == pytest.approx(int(total) - int(reserved), abs=8)
-    assert int(text(gpu / "memory_used")) / ck.MIB == pytest.approx(int(used), abs=8)
-    assert int(text(gpu / "temperature")) == pytest.approx(int(heat), abs=3)
-    assert float(text(gpu / "power")) == pytest.approx(float(power), abs=60)
+    # Other programs on the GPU can change these between two readings.
+    until(lambda: agrees("memory_used", "memory.used", 8, ck.MIB))
+    until(lambda: agrees("temperature", "temperature.gpu", 3))
+    until(lambda: agrees("power", "power.draw", 60))
     assert text(gpu / "link") == f"PCIe {generation} x{width}"
     assert rows(mount, "host") == [] and text(gpu / "pci") not in [
         row["id"][4:] for row in rows(mount, "pci")
