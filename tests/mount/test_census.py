@@ -24,9 +24,9 @@ def test_the_gpu_agrees_with_nvidia_smi(start):
         command = "nvidia-smi", "-i", text(gpu / "uuid"), *query
         return subprocess.check_output(command, text=True).strip().split(", ")
 
-    def agrees(attribute, field, within, unit=1):
+    def agrees(attribute, field, within, unit=1, number=int):
         (theirs,) = ask(field)
-        return abs(float(text(gpu / attribute)) / unit - float(theirs)) <= within
+        return abs(number(text(gpu / attribute)) / unit - number(theirs)) <= within
 
     name, bus, driver, capability = ask("name,pci.bus_id,driver_version,compute_cap")
     total, reserved = ask("memory.total,memory.reserved")
@@ -41,7 +41,7 @@ def test_the_gpu_agrees_with_nvidia_smi(start):
     # Other programs on the GPU can change these between two readings.
     until(lambda: agrees("memory_used", "memory.used", 8, ck.MIB))
     until(lambda: agrees("temperature", "temperature.gpu", 3))
-    until(lambda: agrees("power", "power.draw", 60))
+    until(lambda: agrees("power", "power.draw", 60, number=float))
     assert text(gpu / "link") == f"PCIe {generation} x{width}"
     assert rows(mount, "host") == [] and text(gpu / "pci") not in [
         row["id"][4:] for row in rows(mount, "pci")
