@@ -120,3 +120,9 @@ def open_folder():
     with tempfile.TemporaryDirectory(prefix="shardfs-test-", dir="/tmp") as folder:
         Path(folder).chmod(0o755)
         yield Path(folder)
+
+
+@pytest.fixture
+def tmpfs():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        yield Path(name)

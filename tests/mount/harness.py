@@ -18,6 +18,7 @@ from processes import in_role, is_alive, open_files, read_each, signal_each
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHARDFS_BUILD", ROOT / "build")).resolve()
 DRIVERS = BUILD / "tests" / "drivers"
+ON_ONE_CPU = "taskset", "-c", str(min(os.sched_getaffinity(0)))
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 _names = (f"job{number}" for number in itertools.count())
 

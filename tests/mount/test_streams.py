@@ -4,16 +4,14 @@ import json
 import os
 import random
 import subprocess
-import tempfile
 import time
-from pathlib import Path
 
 import checkpoints as ck
 import pytest
 import shardfs
 import torch
 from conftest import require_gpu
-from harness import until
+from harness import ON_ONE_CPU, until
 from models import assert_same, rank, save
 
 
@@ -64,7 +62,7 @@ def test_the_copy_engine_is_for_lanes_that_wait_for_the_gpu(start, gpus, tmp_pat
     tensors = {"w": noise(6000, 4000)}
     folder = save(tmp_path / "m", tensors)
     gpus.plug(1)
-    mount = start(env=gpus.env, prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
+    mount = start(env=gpus.env, prefix=ON_ONE_CPU)
 
     def load_after_a_wait():
         """On one CPU there are two lanes. Two jobs take both, and one may use the copy engine."""
@@ -103,19 +101,18 @@ def test_lanes_leave_the_first_cpu_to_the_server(start, tmp_path):
     job.ctl("cancel")
 
 
-def test_files_on_tmpfs_with_and_without_holes(mount):
+def test_files_on_tmpfs_with_and_without_holes(mount, tmpfs):
     tensors = {"a": noise(1500, 1001), "b": noise(7, dtype=torch.float64)}
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
-        folder = save(Path(name), tensors)
-        job = mount.run(folder, "dtype=bf16").done()
-        assert_same(rank(job), {name: it.bfloat16() for name, it in tensors.items()})
-        subprocess.run(["b3sum", "--check", "--quiet", job / "sums"], check=True)
-        (folder / "holes").touch()
-        os.truncate(folder / "holes", 9 << 20)
-        for line in ("format=raw", "op=digest"):
-            job = mount.run(line, folder / "holes").done()
-            assert (folder / "holes").stat().st_blocks == 0
-            assert job.result["bytes_read"] == 9 << 20
+    folder = save(tmpfs, tensors)
+    job = mount.run(folder, "dtype=bf16").done()
+    assert_same(rank(job), {name: it.bfloat16() for name, it in tensors.items()})
+    subprocess.run(["b3sum", "--check", "--quiet", job / "sums"], check=True)
+    (folder / "holes").touch()
+    os.truncate(folder / "holes", 9 << 20)
+    for line in ("format=raw", "op=digest"):
+        job = mount.run(line, folder / "holes").done()
+        assert (folder / "holes").stat().st_blocks == 0
+        assert job.result["bytes_read"] == 9 << 20
 
 
 def test_headers_are_taken_in_order_however_long_each_takes(host, tmp_path):
