@@ -1,10 +1,10 @@
 #include "core/worker/pool.h"
 
 #include <pthread.h>
-#include <stdatomic.h>
 #include <sys/mman.h>
 
 #include "core/base/system.h"
+#include "core/worker/quota.h"
 
 #define HUGE_PAGE (2 * MIB)
 #define PATIENCE (50 * MILLISECOND) /* in which a busy lane would have been given back */
@@ -14,7 +14,6 @@ _Static_assert(MAX_LANES * sizeof(struct staging) <= 512 * MIB, "the bound on pi
 static struct runtime *runtime;
 static size_t busy_lanes;
 static bool spares_cpu;
-static atomic_int streams;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static VECTOR(struct lane *) idle;
 static size_t made;
@@ -49,6 +48,7 @@ int pool_start(struct runtime *opened, struct error *error)
     size_t cpus = usable_cpus();
     spares_cpu = !runtime->backend->is_host && cpus >= 8;
     busy_lanes = MIN(cpus - spares_cpu, MOST_BUSY_LANES);
+    quota_set_total(busy_lanes);
     for (; made < (runtime->backend->is_host ? 1 : busy_lanes + 1); made++) {
         struct lane *lane;
         int result = make_lane(&lane, error);
@@ -63,17 +63,6 @@ void pool_leave_spare_cpu(void)
 {
     if (spares_cpu)
         avoid_first_cpu();
-}
-
-void pool_count_stream(int change)
-{
-    streams += change;
-}
-
-size_t pool_share(void)
-{
-    int sharing = streams;
-    return MAX(1, busy_lanes / (size_t)MAX(sharing, 1));
 }
 
 void pool_give(struct lane *lane)

@@ -20,10 +20,6 @@ int pool_start(struct runtime *runtime, struct error *error);
  * If the free one kept changing, the server and its clients would often wake behind a lane. */
 void pool_leave_spare_cpu(void);
 
-/* Counts a stream in or out of those that share the lanes, and gives each one's share. */
-void pool_count_stream(int change);
-size_t pool_share(void);
-
 /* Gives a lane, or NULL if the caller should ask again. One that has `waited` for a while gets a
  * new lane, and after a second, if it `needs` one, even above MAX_LANES. */
 int pool_try(uint64_t waited, bool needs, struct lane **lane, struct error *error);

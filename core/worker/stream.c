@@ -59,7 +59,7 @@ void stream_stop(struct stream *stream, const struct fault *fault)
 bool stream_dismisses(struct stream *stream)
 {
     size_t claiming = stream->claiming;
-    return claiming > pool_share() &&
+    return claiming > stream->quota.lanes &&
            atomic_compare_exchange_strong(&stream->claiming, &claiming, claiming - 1);
 }
 
@@ -109,8 +109,8 @@ static int start_shift(struct stream *stream, struct lane *lane, struct position
 
 /* What the stream's own thread keeps between looks at its lanes. */
 struct watch {
-    size_t width;
-    bool counted; /* among the streams that share the pool; one that has stalled is not */
+    size_t width; /* the most lanes that it can keep busy */
+    bool moving;  /* one that has stalled leaves its share to the others */
     uint64_t bytes_read, moved_at, content_at;
     struct position reached;
 };
@@ -122,10 +122,9 @@ static int staff(struct stream *stream, struct watch *watch, struct error *error
     if (bytes_read != watch->bytes_read || !stream->claiming)
         watch->moved_at = now;
     watch->bytes_read = bytes_read;
-    bool moving = now - watch->moved_at < STALL;
-    pool_count_stream(moving - watch->counted);
-    watch->counted = moving;
-    while (moving && !stream->exhausted && stream->claiming < MIN(watch->width, pool_share())) {
+    watch->moving = now - watch->moved_at < STALL;
+    quota_want(&stream->quota, watch->moving ? watch->width : 0);
+    while (watch->moving && !stream->exhausted && stream->claiming < stream->quota.lanes) {
         struct lane *lane;
         TRY(pool_try(now - watch->content_at, !stream->claiming, &lane, error));
         if (!lane)
@@ -149,6 +148,8 @@ static bool pause_for(struct stream *stream, struct watch *watch, uint64_t time)
         least = MIN(least, (*shift)->reached);
     if (stream->shifts.count)
         watch->reached = position_of_key(least);
+    if (stream->exhausted) /* and may have long to go, if its lanes have shards of their own */
+        watch->width = stream->shifts.count;
     bool over = stream->stopped || (stream->exhausted && !stream->shifts.count);
     pthread_mutex_unlock(&stream->lock);
     return !over;
@@ -159,7 +160,7 @@ static int supervise(struct stream *stream, struct watch *watch, struct error *e
     for (;;) {
         int wanting = staff(stream, watch, error);
         TRY(wanting);
-        if (!pause_for(stream, watch, wanting ? SHORT_PAUSE : watch->counted ? PAUSE : STALL))
+        if (!pause_for(stream, watch, wanting ? SHORT_PAUSE : watch->moving ? PAUSE : STALL))
             return 0;
         if (stream->trailed)
             TRY(trail_follow(&stream->plan, watch->reached, stream->trailed, error));
@@ -175,7 +176,7 @@ void stream_run(struct stream *stream, struct fault *fault)
     struct watch watch = {MAX(1, supply_width(&stream->supply)), .content_at = now_ns()};
     struct fault own = {0};
     int result = supervise(stream, &watch, &own.error);
-    pool_count_stream(-watch.counted);
+    quota_want(&stream->quota, 0);
     if (result < 0) {
         own.phase = result == -EIO ? PHASE_SUBMIT : PHASE_NONE;
         stream_stop(stream, &own);

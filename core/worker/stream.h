@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/worker/pool.h"
+#include "core/worker/quota.h"
 #include "core/worker/supply.h"
 #include "core/worker/trail.h"
 
@@ -18,6 +19,7 @@ struct stream {
     struct plan plan;
     struct mapping board;
     struct supply supply;
+    struct quota quota;
     uint32_t rank_count;
     uint64_t targets[MAX_RANKS];
     struct memory *const *trailed; /* the ranks, if they are to be hashed on the way */

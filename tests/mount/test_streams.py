@@ -1,5 +1,6 @@
 """The ways that a load is made fast, none of which may change what it gives."""
 
+import contextlib
 import json
 import os
 import random
@@ -83,22 +84,48 @@ def test_the_copy_engine_is_for_lanes_that_wait_for_the_gpu(start, gpus, tmp_pat
     assert any("cuMemcpyHtoDAsync_v2" in job.error for job in load_after_a_wait())
 
 
+def endless(folder):
+    (folder / "f").touch()
+    os.truncate(folder / "f", 1 << 40)
+    return folder / "f"
+
+
+def lanes_of(worker):
+    found = []
+    for thread in map(int, os.listdir(f"/proc/{worker}/task")):
+        with contextlib.suppress(ProcessLookupError):
+            if os.sched_getscheduler(thread) == os.SCHED_BATCH:
+                found.append(thread)
+    return found
+
+
 def test_lanes_leave_the_first_cpu_to_the_server(start, tmp_path):
     require_gpu()
     cpus = os.sched_getaffinity(0)
     if len(cpus) < 8:
         pytest.skip("lanes take every CPU where there are fewer than eight")
     mount = start()
-    (tmp_path / "f").touch()
-    os.truncate(tmp_path / "f", 1 << 40)
-    job = mount.run("op=digest", tmp_path / "f")
+    job = mount.run("op=digest", endless(tmp_path))
     until(lambda: job.bytes_read() > 1 << 30)
     (worker,) = mount.processes("worker")
-    threads = map(int, os.listdir(f"/proc/{worker}/task"))
-    lanes = [thread for thread in threads if os.sched_getscheduler(thread) == os.SCHED_BATCH]
+    lanes = lanes_of(worker)
     assert lanes and all(os.sched_getaffinity(lane) == cpus - {min(cpus)} for lane in lanes)
     assert os.sched_getaffinity(worker) == cpus
     job.ctl("cancel")
+
+
+def test_a_job_that_can_use_one_lane_leaves_the_rest_to_another(start, tmp_path):
+    if len(os.sched_getaffinity(0)) < 3:
+        pytest.skip("two lanes can be shared in only one way")
+    mount, path = start("--host-adapters", "1"), endless(tmp_path)
+    wide = mount.run("op=digest", path)
+    until(lambda: wide.bytes_read() > 1 << 30)
+    (worker,) = mount.processes("worker")
+    lanes = len(lanes_of(worker))
+    narrow = mount.run("op=digest", f"SHA256 ({path}) = {'0' * 64}")
+    until(lambda: narrow.bytes_read() > 1 << 27)
+    until(lambda: len(lanes_of(worker)) == lanes)
+    assert wide.state == narrow.state == "running"
 
 
 def test_files_on_tmpfs_with_and_without_holes(mount, tmpfs):

@@ -1,0 +1,44 @@
+#include "core/worker/quota.h"
+
+#include <pthread.h>
+
+#include "core/base/util.h"
+
+static size_t total;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static VECTOR(struct quota *) quotas;
+
+void quota_set_total(size_t lanes)
+{
+    total = lanes;
+}
+
+static void deal(void)
+{
+    EACH (quota, quotas)
+        (*quota)->dealt = 1;
+    size_t dealt = quotas.count;
+    for (size_t round = 1; round < total; round++)
+        EACH (quota, quotas)
+            if (dealt < total && (*quota)->wanted > round) {
+                (*quota)->dealt++;
+                dealt++;
+            }
+    /* Only now, since a lane that saw a part of its quota would leave. */
+    EACH (quota, quotas)
+        (*quota)->lanes = (*quota)->dealt;
+}
+
+void quota_want(struct quota *quota, size_t lanes)
+{
+    if (lanes == quota->wanted)
+        return;
+    pthread_mutex_lock(&lock);
+    if (!quota->wanted)
+        PUSH(quotas, quota);
+    if (!lanes)
+        REMOVE(quotas, quota);
+    quota->wanted = lanes;
+    deal();
+    pthread_mutex_unlock(&lock);
+}
