@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import subprocess
 import time
 from collections.abc import Iterator
@@ -78,6 +79,18 @@ class Mount:
                 found += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
         return sorted(set(found))
 
+    def stop(self) -> None:
+        """Waits for its processes too, since the end of a CUDA context would slow other work."""
+        processes = []
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                processes.append(os.pidfd_open(pid))
+        unmount = ["umount"] if os.geteuid() == 0 else ["fusermount3", "-uz"]
+        unmounted = subprocess.run([*unmount, self.path]).returncode == 0
+        for process in processes:
+            select.select([process], [], [], 5 if unmounted else 0)
+            os.close(process)
+
 
 @contextlib.contextmanager
 def mounted(folder: Path, *options: str) -> Iterator[Mount]:
@@ -85,7 +98,8 @@ def mounted(folder: Path, *options: str) -> Iterator[Mount]:
     path.mkdir(parents=True, exist_ok=True)
     start = time.perf_counter()
     subprocess.run([BINARY, "--state-dir", folder / "state", *options, path], check=True)
+    mount = Mount(path, time.perf_counter() - start)
     try:
-        yield Mount(path, time.perf_counter() - start)
+        yield mount
     finally:
-        subprocess.run(["umount", path] if os.geteuid() == 0 else ["fusermount3", "-uz", path])
+        mount.stop()

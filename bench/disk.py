@@ -45,16 +45,12 @@ def cold(bench: Bench, mount: Mount) -> None:
         return mount.load(*lines)
 
     # First, while the other half is still cached.
-    alone, mixed = bench.medians(
-        lambda: load(half, *half), lambda: load(half, bench.checkpoint), most=3
-    )
+    alone, mixed = bench.medians(lambda: load(half, *half), lambda: load(half, bench.checkpoint))
     time_row("the cold half alone", alone)
     time_row("half cached", mixed, alone, "that time")
     best = min(_WAYS, key=lambda way: _direct_read(bench.files, *way))
     direct, ours = bench.medians(
-        lambda: _direct_read(bench.files, *best),
-        lambda: load(bench.files, bench.checkpoint),
-        most=3,
+        lambda: _direct_read(bench.files, *best), lambda: load(bench.files, bench.checkpoint)
     )
     rate_row(f"direct read, {best[0]} threads of {best[1] >> 10} KiB", bench.size / direct)
     rate_row("shardfs", bench.size / ours, bench.size / direct, "the direct read")

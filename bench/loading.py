@@ -63,10 +63,20 @@ class PinnedCopy:
 def load(bench: Bench, mount: Mount) -> None:
     """A cached load, beside the rate of a pinned copy."""
     copy = PinnedCopy()
-    first = mount.load(bench.checkpoint)
-    later, copying = bench.medians(lambda: mount.load(bench.checkpoint), copy.seconds)
+    mountings: list[float] = []
+
+    def on_a_new_mount() -> float:
+        with mounted(bench.folder / "new") as new:
+            mountings.append(new.seconds_to_mount)
+            return new.load(bench.checkpoint)
+
+    mount.load(bench.checkpoint)
+    first, later, copying = bench.medians(
+        on_a_new_mount, lambda: mount.load(bench.checkpoint), copy.seconds
+    )
     bench.rates |= {"pinned copy": copy.size / copying, "shardfs": bench.size / later}
-    time_row("mounting", mount.seconds_to_mount)
+    time_row("mounting, with no other mount", mount.seconds_to_mount)
+    time_row("mounting beside that one", statistics.median(mountings))
     rate_row("pinned copy", copy.size / copying)
     rate_row("shardfs", bench.size / later, copy.size / copying, "the pinned copy")
     rate_row("the first load after mounting", bench.size / first, bench.size / later, "later ones")

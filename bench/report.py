@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import subprocess
 import time
@@ -31,10 +32,14 @@ class Bench:
         return self.medians(measure)[0]
 
     def medians(self, *measures: Callable[[], float], most: int | None = None) -> list[float]:
-        """They take turns, so that a machine's drift does not favour one."""
-        count = min(self.repeats, most or self.repeats)
-        rounds = [[measure() for measure in measures] for _ in range(count)]
-        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+        """They take turns in a changing order, so that neither a machine's drift nor what ran
+        just before favours one."""
+        times: list[list[float]] = [[] for _ in measures]
+        order = random.Random(0)
+        for _ in range(min(self.repeats, most or self.repeats)):
+            for number in order.sample(range(len(measures)), len(measures)):
+                times[number].append(measures[number]())
+        return list(map(statistics.median, times))
 
 
 def row(label: str, value: str, ratio: str = "") -> None:
