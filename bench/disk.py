@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import data
@@ -14,18 +16,28 @@ from daemon import Mount
 from report import Bench, rate_row, time_row
 
 _MIB = 1 << 20
-_WAYS = [(4, 16 * _MIB), (16, 4 * _MIB), (48, 2 * _MIB), (64, _MIB // 2)]
+_HUGE_PAGE = 2 * _MIB
+_WAYS = [(8, _MIB), (16, 2 * _MIB), (4, 16 * _MIB), (64, _MIB)]
+
+
+def _huge_buffer(size: int) -> memoryview:
+    """A disk takes only so many small pages in one request, and splits a read that has more."""
+    whole = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    whole.madvise(mmap.MADV_HUGEPAGE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(whole)) % _HUGE_PAGE
+    buffer = memoryview(whole)[start : start + size]
+    buffer[:] = bytes(size)
+    return buffer
 
 
 def _direct_read(files: list[Path], threads: int, size: int) -> float:
     fds = [os.open(file, os.O_RDONLY | os.O_DIRECT) for file in files]
     blocks = [(fd, at) for fd in fds for at in range(0, os.fstat(fd).st_size, size)]
+    buffers = [_huge_buffer(size) for _ in range(threads)]
 
-    def read(first: int) -> None:
-        with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as buffer:
-            buffer.madvise(mmap.MADV_HUGEPAGE)
-            for fd, at in blocks[first::threads]:
-                os.preadv(fd, [buffer], at)
+    def read(thread: int) -> None:
+        for fd, at in blocks[thread::threads]:
+            os.preadv(fd, [buffers[thread]], at)
 
     start = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
@@ -37,7 +49,7 @@ def _direct_read(files: list[Path], threads: int, size: int) -> float:
 
 
 def cold(bench: Bench, mount: Mount) -> None:
-    """From the disk. The best of four ways to read directly is then measured beside shardfs."""
+    """From the disk, in turns with four ways to read directly."""
     half = bench.files[len(bench.files) // 2 :]
 
     def load(evicted: list[Path], *lines: object) -> float:
@@ -48,12 +60,13 @@ def cold(bench: Bench, mount: Mount) -> None:
     alone, mixed = bench.medians(lambda: load(half, *half), lambda: load(half, bench.checkpoint))
     time_row("the cold half alone", alone)
     time_row("half cached", mixed, alone, "that time")
-    best = min(_WAYS, key=lambda way: _direct_read(bench.files, *way))
-    direct, ours = bench.medians(
-        lambda: _direct_read(bench.files, *best), lambda: load(bench.files, bench.checkpoint)
+    ours, *direct = bench.medians(
+        lambda: load(bench.files, bench.checkpoint),
+        *(partial(_direct_read, bench.files, *way) for way in _WAYS),
     )
-    rate_row(f"direct read, {best[0]} threads of {best[1] >> 10} KiB", bench.size / direct)
-    rate_row("shardfs", bench.size / ours, bench.size / direct, "the direct read")
+    for (threads, size), seconds in zip(_WAYS, direct, strict=True):
+        rate_row(f"direct read, {threads} threads of {size // _MIB} MiB", bench.size / seconds)
+    rate_row("shardfs", bench.size / ours, bench.size / min(direct), "the best direct read")
 
 
 def cold_others(bench: Bench, mount: Mount) -> None:
