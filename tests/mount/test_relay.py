@@ -78,16 +78,18 @@ def test_launches_that_block_starve_and_lose_nothing(one_cpu, tmpfs):
 @pytest.mark.parametrize("one_cpu", ["gpu"], indirect=True)
 def test_a_worker_that_is_paused_in_the_middle_of_a_piece(one_cpu, tmpfs):
     mount = one_cpu()
-    (worker,) = mount.processes("worker")
+    workers = mount.processes("worker")  # compute-sanitizer, if it is used, counts as one
     path, content = tmpfs / "large", random.Random(0).randbytes(ck.MIB + 1) * 1000
     path.write_bytes(content)
 
     def load_with_a_pause():
         job = mount.run("format=raw", path)
         until(job.bytes_read)
-        os.kill(worker, signal.SIGSTOP)
+        for worker in workers:
+            os.kill(worker, signal.SIGSTOP)
         time.sleep(0.5)
-        os.kill(worker, signal.SIGCONT)
+        for worker in workers:
+            os.kill(worker, signal.SIGCONT)
         assert_holds(job.done(), path, content)
         job.path.rmdir()
         return STARVED in mount.log.read_text()
