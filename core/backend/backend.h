@@ -16,7 +16,7 @@ struct memory {
     uint64_t size;    /* a multiple of the backend's granularity */
     uint64_t address; /* for copies; 0 while it is not mapped */
     uint64_t handle;
-    int fd;
+    int fd;          /* or -1, where the backend needs none of its own */
     uint64_t filled; /* so many bytes at its start are sure to be written before anyone sees them */
 };
 
@@ -67,6 +67,8 @@ struct backend {
     int (*allocate)(struct memory *memory, struct error *error);
     int (*import)(struct memory *memory, struct error *error);
     void (*release)(struct memory *memory);
+    /* Gives the caller a new descriptor of allocated memory, which may be in use meanwhile. */
+    int (*share)(const struct memory *memory, int *fd, struct error *error);
     /* Ends writing, as far as the device can enforce that. */
     int (*freeze)(struct memory *memory, struct error *error);
     /* These two are for region.c. */

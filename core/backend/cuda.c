@@ -153,8 +153,14 @@ static int cuda_allocate(struct memory *memory, struct error *error)
     if (memory->filled < memory->size)
         CU(cuMemsetD8Async, memory->address + memory->filled, 0, memory->size - memory->filled,
            NULL);
-    CU(cuMemExportToShareableHandle, &memory->fd, handle, CU_HANDLE_FD, 0);
     CU(cuStreamSynchronize, NULL);
+    return 0;
+}
+
+static int cuda_share(const struct memory *memory, int *fd, struct error *error)
+{
+    struct cuda_runtime *cuda = as_cuda(memory->runtime);
+    CU(cuMemExportToShareableHandle, fd, memory->handle, CU_HANDLE_FD, 0);
     return 0;
 }
 
@@ -335,6 +341,7 @@ const struct backend cuda_backend = {
     .allocate = cuda_allocate,
     .import = cuda_import,
     .release = cuda_release,
+    .share = cuda_share,
     .freeze = cuda_freeze,
     .download = cuda_download,
     .upload = cuda_upload,

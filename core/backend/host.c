@@ -1,4 +1,5 @@
 /* The host backend: ranks are memory files, and the calling thread does the work. */
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include "core/backend/backend.h"
@@ -56,6 +57,12 @@ static int host_allocate(struct memory *memory, struct error *error)
     if (memory->fd < 0)
         return FAIL(error, -memory->fd, "cannot make host memory: %s", strerror(-memory->fd));
     return host_import(memory, error);
+}
+
+static int host_share(const struct memory *memory, int *fd, struct error *error)
+{
+    *fd = fcntl(memory->fd, F_DUPFD_CLOEXEC, 0);
+    return *fd < 0 ? FAIL(error, errno, "cannot share host memory: %s", strerror(errno)) : 0;
 }
 
 static void unmap(struct memory *memory)
@@ -165,6 +172,7 @@ const struct backend host_backend = {
     .allocate = host_allocate,
     .import = host_import,
     .release = host_release,
+    .share = host_share,
     .freeze = host_freeze,
     .download = host_download,
     .upload = host_upload,

@@ -129,10 +129,23 @@ static void on_allocated(void *context, unsigned region, struct message *answer,
     } else if ((residence->fd = take_fd(&answer->fds[0])) < 0) {
         job_fail(run->job, "the daemon is out of descriptors", NULL);
     } else if (--run->pending == 0) {
-        (run->result->op != OP_COMPUTE ? run_stream
-         : run->crew_computes          ? run_exchange
-                                       : run_compute)(run);
+        (run->stage != RESERVING         ? run_end_streams
+         : run->result->op != OP_COMPUTE ? run_stream
+         : run->crew_computes            ? run_exchange
+                                         : run_compute)(run);
     }
+}
+
+/* A worker takes its requests in order, so it needs no descriptor of memory that it allocates. */
+static bool loads_on_one_device(const struct result *result)
+{
+    bool one = result->op == OP_LOAD;
+    EACH (rank, result->plan.ranks)
+        one &= rank->device == result->plan.ranks.at[0].device;
+    EACH (shard, result->plan.shards)
+        one &= !shard_is_local(&result->plan, shard) ||
+               shard->device == result->plan.ranks.at[0].device;
+    return one;
 }
 
 static int accept_plan(struct run *run, int fd, struct error *error)
@@ -189,7 +202,7 @@ void run_take_plan(struct run *run, int fd)
                    (struct letter){WORKER_ALLOCATE, 0, &request, sizeof(request)}, on_allocated,
                    run, region);
     }
-    if (!run->pending)
+    if (!run->pending || loads_on_one_device(result))
         run_stream(run);
 }
 
@@ -277,7 +290,9 @@ static void give_up_waiting(struct timer *timer)
 
 int run_cancel(struct run *run, struct completion *completion)
 {
-    if (run->stage != STREAMING && run->stage != CANCELLING) {
+    /* A worker that has yet to answer for the memory may be starting, or stuck. */
+    if ((run->stage != STREAMING && run->stage != CANCELLING) ||
+        (run_region(run, 0) && run_region(run, 0)->fd < 0)) {
         job_fail(run->job, "cancelled", NULL);
         return 0;
     }

@@ -43,6 +43,7 @@ void run_fail_device(struct run *run, size_t device, const struct fault *fault);
 void run_take_script(struct run *run, int fd);
 void run_take_plan(struct run *run, int fd);
 void run_stream(struct run *run);
+void run_end_streams(struct run *run); /* once nothing is pending */
 void run_exchange(struct run *run);
 void run_compute(struct run *run); /* if the workers have anything to compute; then freezes */
 void run_freeze(struct run *run);

@@ -31,7 +31,7 @@ static bool next_turn(struct run *run)
     return true;
 }
 
-static void after_streams(struct run *run)
+void run_end_streams(struct run *run)
 {
     struct result *result = run->result;
     struct error error;
@@ -68,7 +68,7 @@ static void on_streamed(void *context, unsigned device, struct message *answer,
     if (failure && !unreachable && (run->stage != CANCELLING || failure->fault.phase != PHASE_NONE))
         run_fail_device(run, device, &failure->fault);
     else if (--run->pending == 0)
-        after_streams(run);
+        run_end_streams(run);
 }
 
 /* Lists the ranks that the device is to write. Those of another backend cannot be tried. */
@@ -93,7 +93,8 @@ static size_t list_targets(struct run *run, uint32_t device, struct stream_reque
         }
         request->ranks[rank] = (struct memory_request){residence->id, residence->size};
         request->foreign[rank] = foreign;
-        fds[count++] = residence->fd;
+        if (residence->fd >= 0) /* or else this worker is still allocating them all */
+            fds[count++] = residence->fd;
     }
     return count;
 }
@@ -143,5 +144,5 @@ void run_stream(struct run *run)
     if (run->pending)
         handout_anticipate(run->result);
     else
-        after_streams(run);
+        run_end_streams(run);
 }

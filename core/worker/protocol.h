@@ -1,5 +1,6 @@
 /* What the server asks of a worker. A worker keeps nothing that a job's result needs: memory is
- * named by an id, but always comes with its descriptor, so a new worker can take over. */
+ * named by an id, but comes with its descriptor, so a new worker can take over. Only a stream that
+ * is sent right behind the allocation of its ranks goes by their ids alone. */
 #pragma once
 
 #include "core/launch/script.h"

@@ -30,9 +30,13 @@ static int open_device(struct task *task, struct error *error)
 
 static int allocate_rank(struct task *task, struct error *error)
 {
-    TRY(memories_allocate(runtime, task->request.data, &task->memories[0], error));
-    task->answer_fd = task->memories[0]->fd;
-    return 0;
+    return memories_allocate(runtime, task->request.data, &task->memories[0], error);
+}
+
+/* This takes CUDA most of a millisecond, in which a stream can start. */
+static int share_rank(struct task *task, struct error *error)
+{
+    return runtime->backend->share(task->memories[0], &task->answer_fd, error);
 }
 
 static int map_rank(struct task *task, struct error *error)
@@ -167,7 +171,7 @@ static const struct handler {
 } handlers[] = {
     [WORKER_OPEN] = {open_device},
     [WORKER_CALIBRATE] = {NULL, time_device},
-    [WORKER_ALLOCATE] = {allocate_rank},
+    [WORKER_ALLOCATE] = {allocate_rank, share_rank},
     [WORKER_STREAM] = {prepare_stream, run_stream},
     [WORKER_FREEZE] = {map_rank, freeze_rank},
     [WORKER_READ] = {map_rank, read_spans},
@@ -202,6 +206,7 @@ static void finish(struct task *task, int result)
         memories_drop(&task->memories[i]);
     message_clear(&task->request);
     answer(task, result);
+    close_fd(&task->answer_fd);
     if (task->stream)
         stream_release(task->stream);
     buffer_free(&task->answer);

@@ -19,6 +19,8 @@ static int count, current;
 
 #define MAY_FAIL(device)                                                                           \
     do {                                                                                           \
+        while (scenario_lists("stall", __func__))                                                  \
+            usleep(2000);                                                                          \
         if (scenario_fails(__func__, gpus[device].number))                                         \
             return LAUNCH_FAILED;                                                                  \
     } while (0)

@@ -2,6 +2,7 @@
  *   gpus     a line for each GPU: NUMBER MEMORY_BYTES [mig]
  *   version  the driver's version
  *   fail     lines of "FUNCTION NUMBER", or "FUNCTION *": those calls fail
+ *   stall    while it lists a function, calls of that do not return
  *   hold     while it lists a GPU's number, kernels on that GPU do not end
  *   xid      "NUMBER XID": NVML reports it once, and removes the file
  * faults.h can also fail the Nth call of any function.
