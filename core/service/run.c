@@ -136,18 +136,6 @@ static void on_allocated(void *context, unsigned region, struct message *answer,
     }
 }
 
-/* A worker takes its requests in order, so it needs no descriptor of memory that it allocates. */
-static bool loads_on_one_device(const struct result *result)
-{
-    bool one = result->op == OP_LOAD;
-    EACH (rank, result->plan.ranks)
-        one &= rank->device == result->plan.ranks.at[0].device;
-    EACH (shard, result->plan.shards)
-        one &= !shard_is_local(&result->plan, shard) ||
-               shard->device == result->plan.ranks.at[0].device;
-    return one;
-}
-
 static int accept_plan(struct run *run, int fd, struct error *error)
 {
     struct result *result = run->result;
@@ -202,7 +190,9 @@ void run_take_plan(struct run *run, int fd)
                    (struct letter){WORKER_ALLOCATE, 0, &request, sizeof(request)}, on_allocated,
                    run, region);
     }
-    if (!run->pending || loads_on_one_device(result))
+    /* Only devices with ranks read, and a worker takes its requests in order. So a lone one needs
+     * no descriptor of the memory that it allocates. */
+    if (!run->pending || (result->op == OP_LOAD && result_devices_with_ranks(result) == 1))
         run_stream(run);
 }
 
