@@ -3,9 +3,9 @@ subdir('fuzz')
 executable('attach_probe', 'mount/attach_probe.c', link_with: libshardfs, include_directories: top)
 
 unit_sources = files(
-  'unit/blake3.c', 'unit/census.c', 'unit/clip.c', 'unit/discovery.c', 'unit/frame.c',
-  'unit/headers.c', 'unit/launch.c', 'unit/manifest.c', 'unit/mapped.c', 'unit/mesh.c',
-  'unit/quota.c', 'unit/relay.c', 'unit/route.c', 'unit/series.c', 'unit/share.c',
+  'unit/blake3.c', 'unit/census.c', 'unit/clip.c', 'unit/copy_ahead.c', 'unit/discovery.c',
+  'unit/frame.c', 'unit/headers.c', 'unit/launch.c', 'unit/manifest.c', 'unit/mapped.c',
+  'unit/mesh.c', 'unit/quota.c', 'unit/relay.c', 'unit/route.c', 'unit/series.c', 'unit/share.c',
   'unit/slack.c', 'unit/system.c', 'unit/text.c',
 )
 toolkit_headers = []

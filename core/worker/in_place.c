@@ -4,7 +4,7 @@
 #include <signal.h>
 
 #include "core/backend/batch.h"
-#include "core/backend/vectorised.h"
+#include "core/worker/copy_ahead.h"
 
 /* Touching a page that the file no longer has raises SIGBUS. */
 static _Thread_local sigjmp_buf *volatile escape;
@@ -78,32 +78,6 @@ void hash_in_place(const struct extent *extent)
                                        changed ? FILE_CHANGED : EIO);
     }
     supply_retire(extent, hashed ? &digest : NULL);
-}
-
-static inline void prefetch_to_write(const char *address)
-{
-#ifdef __x86_64__
-    __asm__("prefetchw %0" : : "m"(*address)); /* the builtin would only ask to read */
-#else
-    __builtin_prefetch(address, 1);
-#endif
-}
-
-/* Faster than memcpy here: the processor's own prefetcher stops at the end of each small page, and
- * the lines of `to` have to be won back from the device. A prefetch from a page that is not mapped
- * yet would be dropped, so each page is touched first, within the `readable` bytes. */
-VECTORISED static void copy_ahead(char *to, const char *from, size_t size, size_t readable)
-{
-    enum { LINE = 64 };
-    size_t whole = size - size % LINE;
-    for (size_t at = 0; at < whole; at += LINE) {
-        if (at % (4 * KIB) == 0 && at + 16 * KIB < readable)
-            (void)*(const volatile char *)(from + at + 16 * KIB);
-        __builtin_prefetch(from + at + 8 * KIB, 0, 2);
-        prefetch_to_write(to + at + KIB);
-        memcpy(to + at, from + at, LINE);
-    }
-    memcpy(to + whole, from + whole, size - whole);
 }
 
 struct part {
