@@ -10,6 +10,7 @@
 enum { LINE = 64, STEP = 2 * LINE, PAGE = 4096, GROUP = 4 * PAGE };
 enum { FAULT_AROUND = 16 * PAGE }; /* what Linux maps at one fault, by default */
 enum { READ_AHEAD = PAGE / 2, WRITE_AHEAD = 2 * STEP };
+enum { PREPARE_FROM = 2 * GROUP, PREPARE_TO = 3 * GROUP };
 
 /* A prefetch from a page that is not mapped yet is dropped, so only a load can have it mapped. */
 static inline void prepare_page(const char *page)
@@ -52,7 +53,8 @@ static inline __attribute__((always_inline)) void copy_group(char *to, const cha
 VECTORISED static void copy_groups(char *to, const char *from, size_t size, size_t readable)
 {
     for (size_t at = 0; at < size; at += GROUP) {
-        for (size_t page = at + 2 * GROUP; page < at + 3 * GROUP && page < readable; page += PAGE)
+        for (size_t page = at + PREPARE_FROM; page < at + PREPARE_TO && page < readable;
+             page += PAGE)
             prepare_page(from + page);
         copy_group(to + at, from + at);
     }
