@@ -21,11 +21,14 @@ static inline void prepare_page(const char *page)
         __builtin_prefetch(page, 0, 2);
 }
 
-/* The lines of a staging buffer have to be won back from the device. */
+/* The lines of a staging buffer have to be won back from the device. On x86 the builtin would only
+ * ask to read. */
 static inline void prefetch_to_write(const char *address)
 {
-#ifdef __x86_64__
-    __asm__("prefetchw %a0" : : "p"(address)); /* the builtin would only ask to read */
+#if defined(__x86_64__) && defined(__clang__)
+    __asm__("prefetchw (%0)" : : "r"(address)); /* clang 14 cannot print an address operand */
+#elif defined(__x86_64__)
+    __asm__("prefetchw %a0" : : "p"(address));
 #else
     __builtin_prefetch(address, 1);
 #endif
